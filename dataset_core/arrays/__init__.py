@@ -1,0 +1,1 @@
+"""Columns as Arrow arrays, as NumPy arrays and as rows."""

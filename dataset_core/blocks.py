@@ -1,0 +1,34 @@
+"""How blocks are named, and how a split is cut into them."""
+
+import struct
+from typing import NamedTuple
+
+_KEY = struct.Struct("<HIQIQ")
+
+
+class BlockId(NamedTuple):
+    """With the plan and the cut, this fixes a block's contents."""
+
+    scan: int
+    copy: int  # which worker's copy, under parallel_epochs
+    lap: int  # the epoch, mixed with the pass of each `repeat`
+    split: int
+    part: int
+
+    @property
+    def key(self) -> bytes:
+        return _KEY.pack(*self)
+
+    @classmethod
+    def from_key(cls, key: bytes) -> "BlockId":
+        return cls(*_KEY.unpack(key))
+
+
+def count_parts(split_rows: int, block_rows: int) -> int:
+    """How many blocks a split has. A short remainder joins the block before it."""
+    return max(1, (split_rows + block_rows // 2) // block_rows) if split_rows else 0
+
+
+def part_rows(split_rows: int, block_rows: int, part: int) -> range:
+    last = part + 1 >= count_parts(split_rows, block_rows)
+    return range(part * block_rows, split_rows if last else (part + 1) * block_rows)

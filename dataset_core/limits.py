@@ -1,0 +1,13 @@
+"""Limits on what a client may ask of the servers. docs/security.md lists them."""
+
+MIB = 1 << 20
+
+PLAN_BYTES = 1024 * MIB
+MESSAGE_BYTES = PLAN_BYTES + 256 * MIB
+ROW_BYTES = 512 * MIB
+FETCH_REQUEST_BYTES = 64 * MIB
+GATHER_PAYLOAD_BYTES = MIB
+TOKEN_BYTES = 1024
+OPEN_JOBS = 1024
+OPEN_CALLS = 8192
+DATA_CONNECTIONS = 4096

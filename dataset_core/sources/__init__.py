@@ -1,0 +1,1 @@
+"""Where rows come from. Each module here is one format."""

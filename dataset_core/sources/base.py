@@ -1,0 +1,69 @@
+"""The interface that every source implements."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Split:
+    """A part of the input that is read from its start, such as a file or a row group."""
+
+    rows: int  # an estimate if the source is not `counted`; 0 only if it is surely empty
+    file: str = ""
+    locator: Any = None  # whatever the source needs to find it again
+    first_row: int = 0  # its place in the file, for messages
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a source found. It is made once and sent to every worker."""
+
+    schema: pa.Schema
+    splits: Sequence[Split]
+    fingerprint: str  # changes when the rows do; checkpoints and shared jobs compare it
+    reader_bytes: int = 1 << 20  # the memory that an open split holds
+    rereads: int = 1  # how many times a split may be read again to mix large rows better
+
+
+class Source(abc.ABC):
+    """Frozen, picklable data that says what to read. Creating one touches no file."""
+
+    #: The name in messages and in a checkpoint's structure.
+    name: ClassVar[str]
+    #: Whether `inspect` learns each split's exact number of rows.
+    counted: ClassVar[bool] = True
+    #: Whether several executors may read one split side by side, each keeping its own blocks.
+    shareable: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def inspect(self) -> Listing:
+        """Lists the splits and fixes one schema. Runs on a worker, at registration."""
+
+    @abc.abstractmethod
+    def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
+        """Yields the split's rows, the same each time, in batches of any size (best `batch_rows`).
+
+        An OSError is retried unless it says that the file is missing or forbidden. Raise SourceError
+        for damage that no retry will mend.
+        """
+
+    def files(self) -> list[str]:
+        return []
+
+
+class IndexedSource(Source):
+    """A source with random access, and so with one split. `shuffle` permutes it fully."""
+
+    @abc.abstractmethod
+    def take(self, rows: range | NDArray[np.int64], schema: pa.Schema) -> pa.RecordBatch:
+        """These rows, in this order, in memory that the caller may change."""
+
+    def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
+        for start in range(0, split.rows, batch_rows):
+            yield self.take(range(start, min(start + batch_rows, split.rows)), schema)
