@@ -20,7 +20,6 @@ from dataset_client.tpu.errors import (
     EmbeddingMemoryError,
     HostFailedError,
     HostMismatchError,
-    PendingGradientsError,
 )
 from dataset_client.tpu.hosts import HostGroup
 from dataset_client.tpu.partitioned import partitioned_input
@@ -45,7 +44,6 @@ __all__ = [
     "MemoryConfig",
     "MemoryUse",
     "NetworkConfig",
-    "PendingGradientsError",
     "PreparedIds",
     "ProximalYogi",
     "TableConfig",

@@ -1,16 +1,13 @@
 """Argument checks shared by the host operations."""
 
-from numbers import Integral
+from dataset_core import checks
 
 
 def check_int(what: str, value: object, minimum: int, maximum: int | None = None) -> int:
     """Returns `value` as a plain int, provided that it is an integer within the inclusive bounds."""
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{what} must be an integer, got {value!r}.")
-    number = int(value)
-    if number < minimum or (maximum is not None and number > maximum):
-        bounds = f"at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
-        raise ValueError(f"{what} must be {bounds}, got {number}.")
+    number = checks.integer(what, value, minimum if maximum is None else None)
+    if maximum is not None and not minimum <= number <= maximum:
+        raise ValueError(f"{what} must be from {minimum} to {maximum}, got {number}.")
     return number
 
 

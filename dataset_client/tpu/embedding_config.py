@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from dataset_client.tpu.arguments import check_int, check_type
 from dataset_client.tpu.yogi import ProximalYogi
+from dataset_core import checks
 
 # Ids are int32 on the devices, and rows are padded up to a multiple of the device count.
 MAX_VOCABULARY_SIZE = 2**31 - 2**20
@@ -34,7 +35,7 @@ class TableConfig:
     initial_stddev: float | None = None
 
     def __post_init__(self) -> None:
-        _check_name("table", self.name)
+        checks.text("A table's name", self.name)
         where = f"of table {self.name!r}"
         rows = check_int(f"vocabulary_size {where}", self.vocabulary_size, 1, MAX_VOCABULARY_SIZE)
         object.__setattr__(self, "vocabulary_size", rows)
@@ -61,11 +62,8 @@ class FeatureConfig:
     combiner: Literal["sum", "mean"] = "sum"
 
     def __post_init__(self) -> None:
-        _check_name("feature", self.name)
-        if self.combiner not in ("sum", "mean"):
-            raise ValueError(
-                f'combiner of feature {self.name!r} must be "sum" or "mean", got {self.combiner!r}.'
-            )
+        checks.text("A feature's name", self.name)
+        checks.choice(f"combiner of feature {self.name!r}", self.combiner, ("sum", "mean"))
 
 
 @dataclass(frozen=True)
@@ -93,8 +91,7 @@ class EmbeddingConfig:
         object.__setattr__(self, "features", _unique("features", features, FeatureConfig))
         for feature in self.features:
             self.table(table_name=feature.table)
-        if self.row_split not in ("div", "mod"):
-            raise ValueError(f'row_split must be "div" or "mod", got {self.row_split!r}.')
+        checks.choice("row_split", self.row_split, ("div", "mod"))
         object.__setattr__(self, "seed", check_int("seed", self.seed, 0, 2**31 - 1))
 
     def table(self, table_id: int = -1, table_name: str = "") -> TableConfig:
@@ -131,13 +128,6 @@ class EmbeddingConfig:
                     f"config differs from the one {origin}: {key} is {theirs.get(key)}, not {value}. "
                     "Pass the same config to every step."
                 )
-
-
-def _check_name(kind: str, name: object) -> None:
-    if not isinstance(name, str):
-        raise TypeError(f"A {kind}'s name must be a string, got {name!r}.")
-    if not name:
-        raise ValueError(f"A {kind}'s name is empty. Give each {kind} a name of its own.")
 
 
 def _unique(what: str, items: Sequence[Any], expected: type) -> tuple[Any, ...]:

@@ -13,7 +13,6 @@ from dataset_client.tpu.arguments import check_int, check_type
 from dataset_client.tpu.embedding_config import EmbeddingConfig
 from dataset_client.tpu.errors import EmbeddingMemoryError
 from dataset_client.tpu.hosts import HostGroup, require_equal, runtime_address
-from dataset_client.tpu.kernels import Slots
 from dataset_client.tpu.layout import RowLayout
 from dataset_client.tpu.tables import EmbeddingTables
 
@@ -77,7 +76,7 @@ class NetworkConfig:
     index: int
     address: str | None
     _memory: MemoryConfig = field(repr=False, compare=False)
-    _slots: dict[str, Slots] = field(repr=False, compare=False)
+    _arrays: dict[str, jax.Array] = field(repr=False, compare=False)
 
 
 def plan_embeddings(config: EmbeddingConfig, mesh: Mesh | None = None) -> CommonConfig:
@@ -95,7 +94,7 @@ def plan_embeddings(config: EmbeddingConfig, mesh: Mesh | None = None) -> Common
     layout = RowLayout(mesh)
     rows = tuple(layout.padded(table.vocabulary_size) // layout.num_devices for table in config.tables)
     values = sum(count * table.dimension for count, table in zip(rows, config.tables, strict=True))
-    return CommonConfig(config, mesh, rows, values * len(Slots._fields) * np.dtype(np.float32).itemsize)
+    return CommonConfig(config, mesh, rows, values * kernels.SLOTS * np.dtype(np.float32).itemsize)
 
 
 def configure_embedding_memory(
@@ -158,22 +157,22 @@ def configure_embedding_host(
             f"{jax.process_index()} of {jax.process_count()}. Call jax.distributed.initialize first."
         )
     layout = RowLayout(common_config.mesh)
-    slots = {table.name: kernels.allocate(layout, table, config.seed) for table in config.tables}
-    jax.block_until_ready(slots)  # type: ignore[no-untyped-call]
-    return NetworkConfig(hosts.host, hosts.index, runtime_address(), memory_config, slots)
+    arrays = {table.name: kernels.allocate(layout, table, config.seed) for table in config.tables}
+    jax.block_until_ready(arrays)  # type: ignore[no-untyped-call]
+    return NetworkConfig(hosts.host, hosts.index, runtime_address(), memory_config, arrays)
 
 
 def connect_embedding_hosts(network_config: NetworkConfig) -> EmbeddingTables:
     """Waits until every host has allocated its shards, and hands this host's to the tables."""
     check_type("network_config", network_config, NetworkConfig, "configure_embedding_host(...)")
-    if not network_config._slots:
+    if not network_config._arrays:
         raise ValueError(
             f"{network_config} is already connected. Keep the tables that the first call returned."
         )
     plan, hosts = network_config._memory.plan, network_config._memory.hosts
     hosts.exchange(_CONNECT, network_config.address)
-    tables = EmbeddingTables(plan.config, RowLayout(plan.mesh), network_config._slots, hosts)
-    network_config._slots.clear()
+    tables = EmbeddingTables(plan.config, RowLayout(plan.mesh), network_config._arrays, hosts)
+    network_config._arrays.clear()
     return tables
 
 

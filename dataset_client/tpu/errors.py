@@ -13,7 +13,3 @@ class HostFailedError(DataServiceError):
 
 class EmbeddingMemoryError(DataServiceError):
     """The embedding tables do not fit on the devices of some host."""
-
-
-class PendingGradientsError(DataServiceError):
-    """The tables are between `accumulate` and `apply`, so they cannot be checkpointed."""

@@ -13,6 +13,7 @@ from jax._src import distributed
 from dataset_client.rendezvous import gather
 from dataset_client.tpu.arguments import check_int
 from dataset_client.tpu.errors import HostFailedError, HostMismatchError
+from dataset_core import checks
 
 # Keeps a payload small however long a compiler's message is.
 MAX_MESSAGE_CHARS = 4000
@@ -50,8 +51,7 @@ class HostGroup:
     def __post_init__(self) -> None:
         check_int("HostGroup size", self.size, 1)
         check_int("HostGroup index", self.index, 0, self.size - 1)
-        if not self.timeout > 0:
-            raise ValueError(f"HostGroup timeout must be a positive number of seconds, got {self.timeout}.")
+        checks.seconds("HostGroup timeout", self.timeout)
 
     @property
     def label(self) -> str:

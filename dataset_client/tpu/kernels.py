@@ -2,6 +2,8 @@
 
 Invariants:
 - Row i of a table is row i of a global array, padded at the end to equal blocks. No id reaches the padding.
+- A row holds its `SLOTS` side by side. An update then touches one place in memory and not four, which
+  keeps cache and TLB misses, the only cost that grows with the vocabulary, small.
 - Every device sees all ids of the batch and works on those that it owns.
 - After allocation no program reads or writes a whole table: tables are donated and changed in place.
 """
@@ -9,7 +11,7 @@ Invariants:
 import zlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,21 +22,17 @@ from dataset_client.tpu.ids import PADDING
 from dataset_client.tpu.layout import RowLayout
 from dataset_client.tpu.yogi import ProximalYogi
 
-
-class Slots(NamedTuple):
-    """The arrays of one table, each float32 [padded rows, dimension]."""
-
-    parameters: jax.Array
-    v: jax.Array
-    m: jax.Array
-    gradient_accumulators: jax.Array
+# Parameters, v, m and gradient accumulators: a table is float32 [padded rows, SLOTS * dimension].
+SLOTS = 4
 
 
-def _on_each_device(layout: RowLayout, function: Callable[..., Any], *args: Any) -> Any:
+def _on_each_device(layout: RowLayout, function: Callable[..., Any], *args: Any) -> jax.Array:
     """Runs `function` on each device's block of `args` (scalars whole), and joins the blocks it returns."""
     rows = layout.rows.spec
     specs = jax.tree.map(lambda arg: rows if arg.ndim else layout.replicated.spec, args)
-    return jax.shard_map(function, mesh=layout.mesh, in_specs=specs, out_specs=rows, check_vma=False)(*args)
+    mapped = jax.shard_map(function, mesh=layout.mesh, in_specs=specs, out_specs=rows, check_vma=False)
+    joined: jax.Array = mapped(*args)
+    return joined
 
 
 def _owned(layout: RowLayout, block: jax.Array, ids: jax.Array) -> jax.Array:
@@ -43,8 +41,8 @@ def _owned(layout: RowLayout, block: jax.Array, ids: jax.Array) -> jax.Array:
     return jnp.where((rows >= 0) & (rows < len(block)), rows, PADDING)
 
 
-def _read(block: jax.Array, rows: jax.Array) -> jax.Array:
-    return block.at[rows].get(mode="fill", fill_value=0)
+def _read(block: jax.Array, rows: jax.Array, columns: int | None = None) -> jax.Array:
+    return block.at[rows, :columns].get(mode="fill", fill_value=0)
 
 
 def _sum_and_split(layout: RowLayout, parts: Any) -> Any:
@@ -61,7 +59,7 @@ def _examples(layout: RowLayout, packed: jax.Array, per_device: int) -> tuple[ja
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def allocate(layout: RowLayout, table: TableConfig, seed: int) -> Slots:
+def allocate(layout: RowLayout, table: TableConfig, seed: int) -> jax.Array:
     """Returns a new table. Each row has its own random key, so its value does not depend on the layout."""
     block_rows = layout.padded(table.vocabulary_size) // layout.num_devices
     stddev = table.dimension**-0.5 if table.initial_stddev is None else table.initial_stddev
@@ -72,13 +70,13 @@ def allocate(layout: RowLayout, table: TableConfig, seed: int) -> Slots:
             jax.random.fold_in(key, index), -2, 2, (table.dimension,), "float32"
         )
 
-    def block() -> Slots:
+    def block() -> jax.Array:
         ids = lax.axis_index(layout.axes) * block_rows + jnp.arange(block_rows, dtype=jnp.int32)
         w = stddev * jax.vmap(row)(ids)
-        return Slots(w, jnp.full_like(w, table.optimizer.initial_v), jnp.zeros_like(w), jnp.zeros_like(w))
+        zeros = jnp.zeros_like(w)
+        return jnp.hstack([w, zeros + table.optimizer.initial_v, zeros, zeros])
 
-    slots: Slots = _on_each_device(layout, block)
-    return slots
+    return _on_each_device(layout, block)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -87,70 +85,51 @@ def lookup(layout: RowLayout, mean: bool, batch_size: int, table: jax.Array, pac
 
     def combine(block: jax.Array, packed: jax.Array) -> Any:
         examples, lengths = _examples(layout, packed, batch_size // layout.num_devices)
-        rows = _read(block, _owned(layout, block, packed[:, 0]))
+        rows = _read(block, _owned(layout, block, packed[:, 0]), block.shape[1] // SLOTS)
         sums = jax.ops.segment_sum(rows / lengths if mean else rows, examples, batch_size)
         return _sum_and_split(layout, sums)
 
-    activations: jax.Array = _on_each_device(layout, combine, table, packed)
-    return activations
+    return _on_each_device(layout, combine, table, packed)
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def accumulate(
-    layout: RowLayout, mean: bool, accumulators: jax.Array, packed: jax.Array, gradients: jax.Array
+    layout: RowLayout, mean: bool, table: jax.Array, packed: jax.Array, gradients: jax.Array
 ) -> jax.Array:
     """Adds each example's gradient to the accumulators of its ids: the transpose of `lookup`."""
 
     def add(block: jax.Array, packed: jax.Array, gradients: jax.Array) -> jax.Array:
         examples, lengths = _examples(layout, packed, len(gradients))
         rows = _read(lax.all_gather(gradients.astype(jnp.float32), layout.axes, tiled=True), examples)
-        return block.at[_owned(layout, block, packed[:, 0])].add(
-            rows / lengths if mean else rows, mode="drop"
-        )
+        accumulators = block.at[_owned(layout, block, packed[:, 0]), -gradients.shape[1] :]
+        return accumulators.add(rows / lengths if mean else rows, mode="drop")
 
-    sums: jax.Array = _on_each_device(layout, add, accumulators, packed, gradients)
-    return sums
+    return _on_each_device(layout, add, table, packed, gradients)
 
 
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def apply(
-    layout: RowLayout, optimizer: ProximalYogi, slots: Slots, touched: list[jax.Array], rate: float
-) -> Slots:
-    """Updates the rows whose ids are in `touched`, and clears their accumulators. Consumes `slots`.
+    layout: RowLayout, optimizer: ProximalYogi, table: jax.Array, touched: list[jax.Array], rate: float
+) -> jax.Array:
+    """Updates the rows whose ids are in `touched`, and clears their accumulators.
 
     A repeated id reads the same summed gradient and writes the same result, so it counts once.
-    Reading and writing are separate programs because XLA copies a table that one program does both to.
     """
-    written: Slots = _write_rows(layout, slots, *_updated_rows(layout, optimizer, slots, touched, rate))
-    return written
 
+    def update(block: jax.Array, touched: list[jax.Array], rate: jax.Array) -> jax.Array:
+        rows = _owned(layout, block, jnp.concatenate([packed[:, 0] for packed in touched]))
+        w, v, m, gradient = jnp.hsplit(_read(block, rows), SLOTS)
+        updated = jnp.hstack([*optimizer.update(w, v, m, gradient, rate), jnp.zeros_like(gradient)])
+        return block.at[rows].set(updated, mode="drop")
 
-@partial(jax.jit, static_argnums=(0, 1))
-def _updated_rows(
-    layout: RowLayout, optimizer: ProximalYogi, slots: Slots, touched: list[jax.Array], rate: jax.Array
-) -> Any:
-    def update(blocks: Slots, touched: list[jax.Array], rate: jax.Array) -> tuple[jax.Array, Slots]:
-        rows = _owned(layout, blocks.parameters, jnp.concatenate([packed[:, 0] for packed in touched]))
-        w, v, m, gradient = (_read(block, rows) for block in blocks)
-        return rows, Slots(*optimizer.update(w, v, m, gradient, rate), jnp.zeros_like(gradient))
-
-    return _on_each_device(layout, update, slots, touched, rate)
-
-
-@partial(jax.jit, static_argnums=0, donate_argnums=1)
-def _write_rows(layout: RowLayout, slots: Slots, rows: jax.Array, values: Slots) -> Any:
-    def write(blocks: Slots, rows: jax.Array, values: Slots) -> Any:
-        return jax.tree.map(lambda block, new: block.at[rows].set(new, mode="drop"), blocks, values)
-
-    return _on_each_device(layout, write, slots, rows, values)
+    return _on_each_device(layout, update, table, touched, rate)
 
 
 @partial(jax.jit, static_argnums=0)
-def take(layout: RowLayout, slots: Slots, ids: jax.Array) -> Slots:
+def take(layout: RowLayout, table: jax.Array, ids: jax.Array) -> jax.Array:
     """Brings the rows for each device's `ids` to that device."""
 
-    def fetch(blocks: Slots, ids: jax.Array) -> Any:
-        rows = _owned(layout, blocks.parameters, ids)
-        return _sum_and_split(layout, Slots(*(_read(block, rows) for block in blocks)))
+    def fetch(block: jax.Array, ids: jax.Array) -> Any:
+        return _sum_and_split(layout, _read(block, _owned(layout, block, ids)))
 
-    taken: Slots = _on_each_device(layout, fetch, slots, ids)
-    return taken
+    return _on_each_device(layout, fetch, table, ids)

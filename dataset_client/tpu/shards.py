@@ -15,11 +15,11 @@ from dataset_client.tpu import kernels
 from dataset_client.tpu.arguments import check_int
 from dataset_client.tpu.embedding_config import RowSplit, TableConfig
 from dataset_client.tpu.ids import PADDING, FlatIds, capacity_for
-from dataset_client.tpu.kernels import Slots
+from dataset_client.tpu.kernels import SLOTS
 from dataset_client.tpu.layout import RowLayout
 
-# Bounds the device memory that retrieving takes for each slot, however large the table.
-_CHUNK_BYTES = 16 << 20
+# Bounds the device memory that retrieving takes, however large the table.
+_CHUNK_BYTES = 64 << 20
 
 
 class YogiParameters(NamedTuple):
@@ -43,41 +43,40 @@ def shard_ids(table: TableConfig, num_shards: int, shard_id: int, row_split: Row
     return range(start, start + size + (shard_id < extra))
 
 
-def read_shard(layout: RowLayout, slots: Slots, ids: range, longest: int) -> YogiParameters:
+def read_shard(layout: RowLayout, table: jax.Array, ids: range, longest: int) -> YogiParameters:
     """Copies the rows `ids` to this host. All hosts call it; `longest` is the most that any asks for."""
-    dimension = slots.parameters.shape[1]
-    budget = max(_CHUNK_BYTES // (4 * dimension * layout.num_devices), 1)
+    width = table.shape[1]
+    budget = max(_CHUNK_BYTES // (table.dtype.itemsize * width * layout.num_devices), 1)
     per_device = min(capacity_for(-(-longest // layout.num_local_devices)), budget)
     chunk = per_device * layout.num_local_devices
-    shard = YogiParameters(*(np.empty((len(ids), dimension), np.float32) for _ in slots))
+    shard = YogiParameters(*(np.empty((len(ids), width // SLOTS), np.float32) for _ in range(SLOTS)))
     for start in range(0, longest, chunk):
         part = ids[start : start + chunk]
         request = np.full(chunk, PADDING, np.int32)
         request[: len(part)] = np.arange(part.start, part.stop, part.step)
-        taken = kernels.take(layout, slots, layout.put(request.reshape(-1, per_device)))
-        for target, rows in zip(shard, taken, strict=True):
-            target[start : start + chunk] = layout.local_rows(rows)[: len(part)]
+        taken = layout.local_rows(kernels.take(layout, table, layout.put(request.reshape(-1, per_device))))
+        for target, rows in zip(shard, np.hsplit(taken[: len(part)], SLOTS), strict=True):
+            target[start : start + chunk] = rows
     return shard
 
 
 def place_shards(
     layout: RowLayout, table: TableConfig, shards: Sequence[Sequence[ArrayLike]], row_split: RowSplit
-) -> tuple[Slots, list[jax.Array]]:
+) -> tuple[jax.Array, list[jax.Array]]:
     """Builds a table from all its shards, and returns it with the ids that have a gradient to apply."""
     if not shards:
         raise ValueError(f"Got no shards for table {table.name!r}. Pass all of them, in shard order.")
     ids = [shard_ids(table, len(shards), index, row_split) for index in range(len(shards))]
     checked = [_checked(table, shard, index, ids) for index, shard in enumerate(shards)]
-    slots = Slots(*(place_slot(layout, table, ids, arrays) for arrays in zip(*checked, strict=True)))
-    return slots, _touched(layout, ids, checked)
+    return place_rows(layout, table, ids, checked), _touched(layout, ids, checked)
 
 
-def place_slot(
-    layout: RowLayout, table: TableConfig, ids: Sequence[range], arrays: Sequence[NDArray[Any]]
+def place_rows(
+    layout: RowLayout, table: TableConfig, ids: Sequence[range], shards: Sequence[Sequence[NDArray[Any]]]
 ) -> jax.Array:
-    """Builds one slot, in which the rows `ids[i]` come from `arrays[i]`."""
-    shape = (layout.padded(table.vocabulary_size), table.dimension)
-    return jax.make_array_from_callback(shape, layout.rows, partial(_block, shape, ids, arrays))
+    """Builds a table in which the rows `ids[i]` are those of the arrays `shards[i]`, side by side."""
+    shape = (layout.padded(table.vocabulary_size), SLOTS * table.dimension)
+    return jax.make_array_from_callback(shape, layout.rows, partial(_block, shape, ids, shards))
 
 
 def _checked(
@@ -99,15 +98,16 @@ def _checked(
 
 
 def _block(
-    shape: tuple[int, int], ids: Sequence[range], arrays: Sequence[NDArray[Any]], index: Any
+    shape: tuple[int, int], ids: Sequence[range], shards: Sequence[Sequence[NDArray[Any]]], index: Any
 ) -> NDArray[np.float32]:
-    """Returns one device's rows of a slot, reading no others: the arrays may be memory-mapped."""
+    """Returns one device's rows, reading no others: the arrays may be memory-mapped."""
     start, stop, _ = index[0].indices(shape[0])
     block = np.zeros((stop - start, shape[1]), np.float32)
-    for shard, array in zip(ids, arrays, strict=True):
+    for shard, arrays in zip(ids, shards, strict=True):
         first, last = (len(range(shard.start, min(end, shard.stop), shard.step)) for end in (start, stop))
         if part := shard[first:last]:
-            block[part[0] - start : part[-1] - start + 1 : part.step] = array[first:last]
+            target = block[part[0] - start : part[-1] - start + 1 : part.step]
+            np.concatenate([array[first:last] for array in arrays], axis=1, out=target)
     return block
 
 

@@ -4,7 +4,7 @@ Invariants:
 - All hosts make the same calls in the same order.
 - A row's accumulator is zero unless its id is in `_touched`. That list, not the value, says which rows
   `apply` updates: Yogi moves a row even when its gradients sum to zero.
-- Steps change the arrays in `_slots` in place, so callers get copies unless they ask otherwise.
+- Steps change `_arrays` in place, so callers get copies unless they ask otherwise.
 """
 
 from collections.abc import Mapping, Sequence
@@ -21,12 +21,11 @@ from dataset_client.tpu import kernels
 from dataset_client.tpu.arguments import check_int
 from dataset_client.tpu.checkpoint import check_saved_table, restored_table, saved_table
 from dataset_client.tpu.embedding_config import EmbeddingConfig
-from dataset_client.tpu.errors import PendingGradientsError
 from dataset_client.tpu.hosts import HostGroup, require_equal
-from dataset_client.tpu.kernels import Slots
 from dataset_client.tpu.layout import RowLayout
 from dataset_client.tpu.prepared import PreparedIds, prepare_ids
 from dataset_client.tpu.shards import YogiParameters, place_shards, read_shard, shard_ids
+from dataset_core.errors import CheckpointError
 
 
 class EmbeddingTables:
@@ -46,13 +45,13 @@ class EmbeddingTables:
     """
 
     def __init__(
-        self, config: EmbeddingConfig, layout: RowLayout, slots: Mapping[str, Slots], hosts: HostGroup
+        self, config: EmbeddingConfig, layout: RowLayout, arrays: Mapping[str, jax.Array], hosts: HostGroup
     ) -> None:
         self.config = config
         self.step = 0
         self._layout = layout
         self._hosts = hosts
-        self._slots = dict(slots)
+        self._arrays = dict(arrays)
         self._touched: dict[str, list[jax.Array]] = {}
 
     @property
@@ -70,7 +69,9 @@ class EmbeddingTables:
         rows = check_int("global_batch_size", global_batch_size, 1)
         return {
             feature.name: jax.ShapeDtypeStruct(  # type: ignore[no-untyped-call]
-                (rows, self._slots[feature.table].parameters.shape[1]), jnp.float32, sharding=self.sharding
+                (rows, self.config.table(table_name=feature.table).dimension),
+                jnp.float32,
+                sharding=self.sharding,
             )
             for feature in self.config.features
         }
@@ -100,7 +101,7 @@ class EmbeddingTables:
                 self._layout,
                 feature.combiner == "mean",
                 ids.batch_size,
-                self._slots[feature.table].parameters,
+                self._arrays[feature.table],
                 ids.packed[feature.name],
             )
             for feature in self.config.features
@@ -125,15 +126,14 @@ class EmbeddingTables:
                 )
         for feature in self.config.features:
             if feature.name in gradients:
-                slots, packed = self._slots[feature.table], ids.packed[feature.name]
-                sums = kernels.accumulate(
+                packed = ids.packed[feature.name]
+                self._arrays[feature.table] = kernels.accumulate(
                     self._layout,
                     feature.combiner == "mean",
-                    slots.gradient_accumulators,
+                    self._arrays[feature.table],
                     packed,
                     jax.device_put(_as_array(gradients[feature.name]), self.sharding),
                 )
-                self._slots[feature.table] = slots._replace(gradient_accumulators=sums)
                 self._touched.setdefault(feature.table, []).append(packed)
 
     def apply(self, learning_rate: float | None = None) -> None:
@@ -147,10 +147,10 @@ class EmbeddingTables:
                 scheduled = table.optimizer
                 if learning_rate is not None:
                     scheduled = replace(scheduled, learning_rate=float(learning_rate))
-                self._slots[table.name] = kernels.apply(
+                self._arrays[table.name] = kernels.apply(
                     self._layout,
                     table.optimizer,
-                    self._slots[table.name],
+                    self._arrays[table.name],
                     self._touched.pop(table.name),
                     scheduled.rate(self.step + 1),
                 )
@@ -185,7 +185,7 @@ class EmbeddingTables:
         requests = self._hosts.exchange(step, {"the table": table.name, "num_shards": int(num_shards)})
         require_equal("what to retrieve", requests, "Only shard_id may differ.")
         longest = len(shard_ids(table, num_shards, 0, self.config.row_split))
-        return read_shard(self._layout, self._slots[table.name], ids, longest)
+        return read_shard(self._layout, self._arrays[table.name], ids, longest)
 
     def load(
         self, shards: Sequence[Sequence[ArrayLike]], table_id: int = -1, table_name: str = "", *, step: int
@@ -201,7 +201,7 @@ class EmbeddingTables:
         """
         table = self.config.table(table_id, table_name)
         step = check_int("step", step, 0)
-        self._slots[table.name], touched = place_shards(self._layout, table, shards, self.config.row_split)
+        self._arrays[table.name], touched = place_shards(self._layout, table, shards, self.config.row_split)
         self._touched.pop(table.name, None)
         if touched:
             self._touched[table.name] = touched
@@ -213,31 +213,30 @@ class EmbeddingTables:
         Row i is id i on any mesh; only the padding after the last row depends on the number of devices.
 
         Args:
-            copy: If false, no device memory is used, but the next `apply` deletes the arrays.
+            copy: If false, no device memory is used, but the next `accumulate` deletes the arrays.
         """
         if self._touched:
-            raise PendingGradientsError(
+            raise CheckpointError(
                 f"The tables {list(self._touched)} have gradients that a checkpoint would lose. "
                 "Call apply() before state_dict()."
             )
-        tables = {
-            table.name: saved_table(table, self._slots[table.name], copy) for table in self.config.tables
-        }
+        arrays = jax.tree.map(jnp.copy, self._arrays) if copy else self._arrays
+        tables = {table.name: saved_table(table, arrays[table.name]) for table in self.config.tables}
         return {"step": self.step, "tables": tables}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restores a `state_dict` of any number of hosts, held in NumPy arrays or in arrays on this mesh."""
         names = [table.name for table in self.config.tables]
         if set(state) != {"step", "tables"} or set(state["tables"]) != set(names):
-            raise ValueError(
+            raise CheckpointError(
                 f"Expected the state_dict of the tables {names}, got the keys {list(state)} and the tables "
                 f"{list(state.get('tables', ()))}. Restore with the config that saved it."
             )
         step = check_int("The saved step", int(state["step"]), 0)
         for table in self.config.tables:
-            check_saved_table(table, state["tables"][table.name])
+            check_saved_table(self._layout, table, state["tables"][table.name])
         for table in self.config.tables:
-            self._slots[table.name] = restored_table(self._layout, table, state["tables"][table.name])
+            self._arrays[table.name] = restored_table(self._layout, table, state["tables"][table.name])
         self._touched.clear()
         self.step = step
 
