@@ -1,0 +1,16 @@
+"""dataset-service on its local cluster: a real dispatcher and worker. The setting is the transfer protocol."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import dataset_client as dc
+from benchmarks.measure import Measurement, measure
+from benchmarks.pipelines import PIPELINES
+from benchmarks.workloads import Batch, Workload
+
+
+def run(workload: Workload, cache: Path, setting: str, seconds: float) -> Measurement:
+    def start() -> Iterable[Batch]:
+        return dc.distribute(PIPELINES[workload.name](cache), data_transfer_protocol=setting)
+
+    return measure(start, workload, seconds)

@@ -1,0 +1,35 @@
+"""The workloads as pipelines of ours. Each takes the cache folder, and repeats for ever."""
+
+from pathlib import Path
+
+import dataset_client as dc
+from benchmarks import functions
+from benchmarks.workloads import WORKLOADS, input_files
+
+
+def tensors(cache: Path) -> "dc.Pipeline":
+    rows = dc.range(2**18).map_batches(functions.ready_made_images)
+    return rows.repeat().batch(WORKLOADS["tensors"].batch_size)
+
+
+def small(cache: Path) -> "dc.Pipeline":
+    return dc.range(2**27).repeat().batch(WORKLOADS["small"].batch_size)
+
+
+def clicks(cache: Path) -> "dc.Pipeline":
+    rows = dc.read_parquet(input_files("clicks", cache)).map_batches(functions.featurize).shuffle(seed=0)
+    return rows.repeat().batch(WORKLOADS["clicks"].batch_size)
+
+
+def tokens(cache: Path) -> "dc.Pipeline":
+    documents = dc.read_parquet(input_files("tokens", cache)).shuffle(seed=0)
+    rows = documents.map_batches(functions.join_and_cut, batch_format="arrow")
+    return rows.repeat().batch(WORKLOADS["tokens"].batch_size)
+
+
+def images(cache: Path) -> "dc.Pipeline":
+    rows = dc.read_parquet(input_files("images", cache)).shuffle(seed=0).map(functions.decode_and_crop)
+    return rows.repeat().batch(WORKLOADS["images"].batch_size)
+
+
+PIPELINES = {build.__name__: build for build in (tensors, small, clicks, tokens, images)}
