@@ -78,7 +78,7 @@ def consume(batches: Iterator[Batch], workload: Workload, seconds: float) -> Lap
 
 
 def steady_lap(run_lap: Callable[[float], Lap], seconds: float) -> Lap:
-    """Run short laps until two in a row agree, which drains what start-up buffered, then the one that counts."""
+    """Drain what start-up buffered with short laps, until two in a row agree; then run the timed one."""
     previous = run_lap(_WARM_UP_LAP_SECONDS).batches_per_second
     for _ in range(_MOST_WARM_UP_LAPS - 1):
         current = run_lap(_WARM_UP_LAP_SECONDS).batches_per_second

@@ -64,15 +64,17 @@ def run_trial(
 def _best_setting(workload: Workload, contender: Contender, cache: Path) -> str:
     if len(contender.settings) == 1:
         return contender.settings[0]
-    return max(
-        contender.settings, key=lambda each: run_trial(workload, contender, cache, each, _TUNING_SECONDS).rate
-    )
+
+    def rate(setting: str) -> float:
+        return run_trial(workload, contender, cache, setting, _TUNING_SECONDS).rate
+
+    return max(contender.settings, key=rate)
 
 
 def compare(
     workload: Workload, contenders: Sequence[Contender], cache: Path, repeats: int, seconds: float
 ) -> list[Result]:
-    """Measure the contenders that run a workload, interleaved, so that drift in the machine hits them alike."""
+    """Measure the contenders that run a workload, interleaved, so that drift hits them all alike."""
     results = [
         Result(workload, contender) for contender in contenders if workload.name in contender.workloads
     ]

@@ -1,4 +1,4 @@
-"""dataset-service on its local cluster: a real dispatcher and worker. The setting is the transfer protocol."""
+"""dataset-service on its local cluster: a real dispatcher and worker. The setting is the protocol."""
 
 from collections.abc import Iterable
 from pathlib import Path

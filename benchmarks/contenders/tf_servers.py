@@ -1,4 +1,4 @@
-"""A tf.data service dispatcher and worker: `python -m benchmarks.contenders.tf_servers` prints the address."""
+"""Run a tf.data service dispatcher and worker, and print the dispatcher's address."""
 
 import tensorflow as tf
 

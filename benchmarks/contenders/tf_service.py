@@ -1,7 +1,7 @@
 """tf.data service, with the user functions as TensorFlow ops and the servers in another process.
 
 One worker uses every core through its threads. A split costs a call to the dispatcher, so splits are whole
-files or long runs of ids, and the repeat is on the worker, which avoids the client's idle second between epochs.
+files or long runs of ids. The repeat is on the worker, which avoids an idle second between epochs.
 """
 
 import subprocess
@@ -36,7 +36,7 @@ _IDS_IN_A_SPLIT = 2**20
 
 
 def _record_blocks(workload: Workload, cache: Path, rows: int) -> Dataset:
-    """Read files in parallel, as shuffled vectors of records: much cheaper than a `shuffle` of single ones."""
+    """Read files in parallel, as shuffled vectors of records: cheaper than a `shuffle` of single ones."""
 
     def read(path: tf.Tensor) -> Dataset:
         return tf.data.TFRecordDataset(path, buffer_size=2**20).batch(rows, drop_remainder=True)
