@@ -14,6 +14,7 @@ from dataset_client.rendezvous import gather
 from dataset_client.tpu.arguments import check_int
 from dataset_client.tpu.errors import HostFailedError, HostMismatchError
 from dataset_core import checks
+from dataset_core.net.security import TLS
 
 # Keeps a payload small however long a compiler's message is.
 MAX_MESSAGE_CHARS = 4000
@@ -46,7 +47,7 @@ class HostGroup:
     size: int = field(default_factory=jax.process_count)
     host: str = field(default_factory=socket.gethostname)
     token: str | None = field(default=None, repr=False)
-    tls: Any = field(default=None, repr=False)
+    tls: TLS | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_int("HostGroup size", self.size, 1)
