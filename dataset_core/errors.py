@@ -65,6 +65,14 @@ class LimitError(DataServiceError):
     """A documented limit was exceeded."""
 
 
+def changed_rows(before: int, now: int) -> NondeterminismError:
+    return NondeterminismError(
+        f"a block was computed again and holds other rows ({now}, where it had {before}), so rows would be lost "
+        "or repeated. A filter, flat_map or map_batches must pick its rows from its input and from `rng`, "
+        "`random` or `numpy.random` alone."
+    )
+
+
 def to_failure(error: DataServiceError) -> pb.Failure:
     # File names can hold lone surrogates, which protobuf refuses.
     def text(value: object) -> str:

@@ -1,0 +1,5 @@
+"""The dispatcher: it tracks datasets, jobs and workers, and decides who computes which block."""
+
+from dispatcher.server import DispatchServer
+
+__all__ = ["DispatchServer"]

@@ -21,6 +21,15 @@ from dataset_core.arrays.types import (
 from dataset_core.errors import SchemaError
 
 _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
+_FAMILIES = (
+    (pa.types.is_string, pa.types.is_large_string),
+    (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary),
+    (pa.types.is_timestamp,),
+    (pa.types.is_date,),
+    (pa.types.is_time,),
+    (pa.types.is_duration,),
+    (pa.types.is_decimal,),
+)
 
 
 def to_arrow(values: Any, name: str, hint: pa.DataType | None = None) -> pa.Array:
@@ -62,20 +71,20 @@ def make_batch(arrays: Mapping[str, pa.Array]) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(list(arrays.values()), names=list(arrays))
 
 
-def conform(array: pa.Array, kind: pa.DataType, name: str, *, declared: bool = False) -> pa.Array:
-    """Gives `array` the planned type. Unless the user declared that type, no value may change."""
+def conform(array: pa.Array, kind: pa.DataType, name: str, *, declared: bool, rounding: bool) -> pa.Array:
+    """Gives `array` the planned type. Unless the user declared it, only floats may change, by `rounding`."""
     if array.type == kind:
         return array
     if array.null_count == len(array):
         return pa.nulls(len(array), kind)
-    if declared or _may_cast(array.type, kind):
+    reason = ""
+    if declared or _may_cast(array.type, kind, rounding):
         try:
             return array.cast(kind)
         except _CONVERSION_ERRORS as error:
-            if declared:
-                raise SchemaError(f"column {name!r} does not fit its declared type {kind}: {error}") from error
+            reason = f" ({error})"
     raise SchemaError(
-        f"column {name!r} is {array.type} here, but {kind} in the rows that fixed the schema. Return one "
+        f"column {name!r} is {array.type} here, but {kind} in the dataset's schema{reason}. Return one "
         f"type and shape throughout, or declare the column: schema={{{name!r}: <pyarrow type>}}."
     )
 
@@ -94,24 +103,22 @@ def blank(kind: pa.DataType, count: int) -> pa.Array:
     return pa.Array.from_buffers(kind, count, buffers, children=children or None)
 
 
-def _may_cast(source: pa.DataType, target: pa.DataType) -> bool:
+def _may_cast(source: pa.DataType, target: pa.DataType, rounding: bool) -> bool:
     """Whether Arrow's checked cast would fail rather than round or reinterpret."""
     if source == target or pa.types.is_null(source):
         return True
     if is_ragged(target) or pa.types.is_fixed_size_list(target):
         listed = is_ragged(source) or pa.types.is_fixed_size_list(source)
-        return listed and _may_cast(source.value_type, target.value_type)
+        return listed and _may_cast(source.value_type, target.value_type, rounding)
     if pa.types.is_struct(source) and pa.types.is_struct(target):
-        same_names = [field.name for field in source] == [field.name for field in target]
-        return same_names and all(_may_cast(a.type, b.type) for a, b in zip(source, target, strict=True))
+        return [field.name for field in source] == [field.name for field in target] and all(
+            _may_cast(a.type, b.type, rounding) for a, b in zip(source, target, strict=True)
+        )
     if pa.types.is_integer(source):
         return bool(pa.types.is_integer(target) or pa.types.is_floating(target))
     if pa.types.is_floating(source):
-        return bool(pa.types.is_floating(target) and source.bit_width < target.bit_width)
-    families = [(pa.string(), pa.large_string()), (pa.binary(), pa.large_binary())]
-    if any(source in family and target in family for family in families):
-        return True
-    return any(test(source) and test(target) for test in (pa.types.is_timestamp, pa.types.is_decimal))
+        return bool(pa.types.is_floating(target) and (rounding or source.bit_width < target.bit_width))
+    return any(all(any(test(kind) for test in family) for kind in (source, target)) for family in _FAMILIES)
 
 
 def _is_array(value: object) -> bool:
@@ -124,7 +131,11 @@ def _column(values: Any, name: str, hint: pa.DataType | None) -> pa.Array:
     if isinstance(values, pa.Array):
         return values
     if isinstance(values, Mapping):
-        hints = {field.name: field.type for field in hint} if hint is not None and pa.types.is_struct(hint) else {}
+        hints = (
+            {field.name: field.type for field in hint}
+            if hint is not None and pa.types.is_struct(hint)
+            else {}
+        )
         names = [*hints] if hints.keys() == values.keys() else [*values]
         children = {key: to_arrow(values[key], f"{name}.{key}", hints.get(key)) for key in names}
         return make_batch(children).to_struct_array()

@@ -23,7 +23,9 @@ def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
 
 def to_columns(batch: pa.RecordBatch) -> dict[str, Column]:
     """Writable arrays, which are views of the batch where its memory can be written."""
-    return {name: to_numpy(array, name) for name, array in zip(batch.schema.names, batch.columns, strict=True)}
+    return {
+        name: to_numpy(array, name) for name, array in zip(batch.schema.names, batch.columns, strict=True)
+    }
 
 
 def to_numpy(array: pa.Array, name: str, leading: tuple[int, ...] | None = None) -> Column:

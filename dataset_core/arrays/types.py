@@ -80,7 +80,8 @@ def numpy_dtype(kind: pa.DataType) -> np.dtype[Any]:
     if pa.types.is_date(kind):
         return np.dtype("datetime64[D]" if pa.types.is_date32(kind) else "datetime64[ms]")
     if pa.types.is_integer(kind):
-        return np.dtype(f"{'i' if pa.types.is_signed_integer(kind) else 'u'}{kind.byte_width}")
+        integer: np.dtype[Any] = np.dtype(str(kind))
+        return integer
     if pa.types.is_floating(kind):
         return np.dtype(f"f{kind.byte_width}")
     return np.dtype(bool if pa.types.is_boolean(kind) else object)

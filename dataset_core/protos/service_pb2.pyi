@@ -368,6 +368,11 @@ class ClientMessage(google.protobuf.message.Message):
 
     OPEN_FIELD_NUMBER: builtins.int
     DEMANDS_FIELD_NUMBER: builtins.int
+    REFRESH_FIELD_NUMBER: builtins.int
+    BYE_FIELD_NUMBER: builtins.int
+    refresh: builtins.bool
+    """asks for the list of workers"""
+    bye: builtins.bool
     @property
     def open(self) -> global___Open: ...
     @property
@@ -377,9 +382,11 @@ class ClientMessage(google.protobuf.message.Message):
         *,
         open: global___Open | None = ...,
         demands: collections.abc.Iterable[global___Demand] | None = ...,
+        refresh: builtins.bool = ...,
+        bye: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["open", b"open"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["demands", b"demands", "open", b"open"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bye", b"bye", "demands", b"demands", "open", b"open", "refresh", b"refresh"]) -> None: ...
 
 global___ClientMessage = ClientMessage
 
@@ -409,7 +416,7 @@ class Demand(google.protobuf.message.Message):
     EPOCH_FIELD_NUMBER: builtins.int
     CUTS_FIELD_NUMBER: builtins.int
     WANTED_FIELD_NUMBER: builtins.int
-    URGENT_FIELD_NUMBER: builtins.int
+    IN_USE_FIELD_NUMBER: builtins.int
     AWAITED_FIELD_NUMBER: builtins.int
     UNREACHABLE_FIELD_NUMBER: builtins.int
     CLOSED_FIELD_NUMBER: builtins.int
@@ -419,7 +426,7 @@ class Demand(google.protobuf.message.Message):
     STATS_FIELD_NUMBER: builtins.int
     reader: builtins.int
     epoch: builtins.int
-    urgent: builtins.int
+    in_use: builtins.int
     """how many of them are in use or awaited"""
     closed: builtins.bool
     round_wanted: builtins.int
@@ -430,7 +437,9 @@ class Demand(google.protobuf.message.Message):
         """block keys, soonest first"""
 
     @property
-    def awaited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]: ...
+    def awaited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """those that hold the reader up"""
+
     @property
     def unreachable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -448,7 +457,7 @@ class Demand(google.protobuf.message.Message):
         epoch: builtins.int = ...,
         cuts: collections.abc.Iterable[global___Cut] | None = ...,
         wanted: collections.abc.Iterable[builtins.bytes] | None = ...,
-        urgent: builtins.int = ...,
+        in_use: builtins.int = ...,
         awaited: collections.abc.Iterable[builtins.bytes] | None = ...,
         unreachable: collections.abc.Iterable[builtins.str] | None = ...,
         closed: builtins.bool = ...,
@@ -458,7 +467,7 @@ class Demand(google.protobuf.message.Message):
         stats: global___ReaderStats | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_round_wanted", b"_round_wanted", "lease", b"lease", "round_wanted", b"round_wanted", "stats", b"stats"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_round_wanted", b"_round_wanted", "awaited", b"awaited", "closed", b"closed", "cuts", b"cuts", "epoch", b"epoch", "lease", b"lease", "reader", b"reader", "round_wanted", b"round_wanted", "rounds", b"rounds", "stats", b"stats", "unreachable", b"unreachable", "urgent", b"urgent", "wanted", b"wanted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_round_wanted", b"_round_wanted", "awaited", b"awaited", "closed", b"closed", "cuts", b"cuts", "epoch", b"epoch", "in_use", b"in_use", "lease", b"lease", "reader", b"reader", "round_wanted", b"round_wanted", "rounds", b"rounds", "stats", b"stats", "unreachable", b"unreachable", "wanted", b"wanted"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_round_wanted", b"_round_wanted"]) -> typing.Literal["round_wanted"] | None: ...
 
 global___Demand = Demand
@@ -519,7 +528,6 @@ class LeaseRequest(google.protobuf.message.Message):
     DONE_ROWS_FIELD_NUMBER: builtins.int
     ANCHOR_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
-    LAST_FIELD_NUMBER: builtins.int
     group: builtins.str
     terms: builtins.str
     """what members of the group must agree on"""
@@ -531,8 +539,6 @@ class LeaseRequest(google.protobuf.message.Message):
     done_rows: builtins.int
     end: builtins.int
     """the stream's length, once seen"""
-    last: builtins.bool
-    """all is delivered: leave if nothing remains"""
     @property
     def anchor(self) -> global___Anchor: ...
     def __init__(
@@ -546,10 +552,9 @@ class LeaseRequest(google.protobuf.message.Message):
         done_rows: builtins.int = ...,
         anchor: global___Anchor | None = ...,
         end: builtins.int | None = ...,
-        last: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_end", b"_end", "anchor", b"anchor", "end", b"end"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_end", b"_end", "anchor", b"anchor", "done_rows", b"done_rows", "done_serial", b"done_serial", "end", b"end", "group", b"group", "last", b"last", "rows", b"rows", "serial", b"serial", "terms", b"terms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_end", b"_end", "anchor", b"anchor", "done_rows", b"done_rows", "done_serial", b"done_serial", "end", b"end", "group", b"group", "rows", b"rows", "serial", b"serial", "terms", b"terms"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_end", b"_end"]) -> typing.Literal["end"] | None: ...
 
 global___LeaseRequest = LeaseRequest
@@ -670,6 +675,8 @@ class ReaderUpdate(google.protobuf.message.Message):
     LEASE_FIELD_NUMBER: builtins.int
     ROUNDS_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    CLOSED_FIELD_NUMBER: builtins.int
+    closed: builtins.bool
     @property
     def locations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Location]: ...
     @property
@@ -685,9 +692,10 @@ class ReaderUpdate(google.protobuf.message.Message):
         lease: global___Lease | None = ...,
         rounds: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
         failure: global___Failure | None = ...,
+        closed: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "lease", b"lease"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "lease", b"lease", "locations", b"locations", "rounds", b"rounds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["closed", b"closed", "failure", b"failure", "lease", b"lease", "locations", b"locations", "rounds", b"rounds"]) -> None: ...
 
 global___ReaderUpdate = ReaderUpdate
 

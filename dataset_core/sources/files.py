@@ -131,7 +131,8 @@ def inspect_each(files: Sequence[str], inspect: Callable[[str], T]) -> list[T]:
 
 def fingerprint(files: Sequence[str], versions: Sequence[object]) -> str:
     """Covers each file's name and version but not the folder they share, so a moved dataset still matches."""
-    shared = len(posixpath.dirname(os.path.commonprefix(list(files))))
+    files = [posixpath.normpath(f"/{file}") for file in files]
+    shared = len(posixpath.commonpath([posixpath.dirname(file) for file in files]))
     return f"{derive([file[shared:] for file in files], list(versions)):016x}"
 
 

@@ -45,7 +45,9 @@ class ParquetSource(Source):
         summaries = files.inspect_each(names, self._summarise)
         found = list(zip(names, summaries, strict=True))
         # A file without rows often has other types, or no columns at all.
-        schemas = {name: s.schema for name, s in found if any(s.group_rows)} or {names[0]: summaries[0].schema}
+        schemas = {name: s.schema for name, s in found if any(s.group_rows)} or {
+            names[0]: summaries[0].schema
+        }
         schema = files.unify(schemas, self.columns)
         splits = []
         for name, summary in found:
@@ -94,7 +96,9 @@ class ParquetSource(Source):
                     raise
                 raise SourceError(f"{file} is not Parquet, or is truncated or corrupt: {error}") from error
             size = metadata.serialized_size + 8
-            return _Footer(metadata, hashlib.sha256(handle.read_at(size, handle.size() - size)).hexdigest()[:16])
+            return _Footer(
+                metadata, hashlib.sha256(handle.read_at(size, handle.size() - size)).hexdigest()[:16]
+            )
 
     def _summarise(self, file: str) -> _Summary:
         metadata, version = self.read_footer(file)

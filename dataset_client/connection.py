@@ -1,0 +1,74 @@
+"""Single calls to the dispatcher, retried until a deadline."""
+
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+from dataset_core import checks
+from dataset_core.errors import from_failure
+from dataset_core.net import rpc
+from dataset_core.net.security import TLS
+from dataset_core.protos import service_pb2 as pb
+from dataset_core.protos.service_pb2_grpc import DispatcherStub
+from dataset_core.waiting import Wait
+
+T = TypeVar("T")
+
+
+class Connection:
+    """Until the dispatcher has answered once, the address may be wrong, so `connect_timeout` applies."""
+
+    def __init__(
+        self, address: str, token: str | None, tls: TLS | None, timeout: float, connect_timeout: float
+    ) -> None:
+        self.peer = f"the dispatcher at {address}"
+        self.credentials = rpc.Credentials.of(token, tls)
+        self.timeout = checks.seconds("timeout", timeout)
+        self.connect_timeout = min(timeout, checks.seconds("connect_timeout", connect_timeout))
+        self._channel = self.credentials.channel(address)
+        self.stub = DispatcherStub(self._channel)
+        self._answered = False
+
+    def call(self, method: Callable[..., T], request: Any, seconds: float = 0) -> T:
+        """`seconds` is how long the call is expected to take, beyond the deadline."""
+        wait = Wait(self.timeout) if self._answered else Wait(self.connect_timeout, "connect_timeout")
+
+        def attempt() -> T:
+            limit = max(1.0, wait.remaining) + seconds
+            return method(request, metadata=self.credentials.metadata, timeout=limit)
+
+        reply = rpc.retrying(attempt, self.peer, wait)
+        self._answered = True
+        return reply
+
+    def register(self, dataset: pb.Dataset) -> None:
+        self.call(self.stub.RegisterDataset, dataset, seconds=len(dataset.plan) / 1e6)
+
+    def describe(self, query: pb.DatasetQuery, *, wait_for_workers: bool) -> pb.Dataset | None:
+        """The dataset once a worker has described it. None if there is no worker to wait for."""
+        wait = Wait(self.timeout)
+        while True:
+            reply = self.call(self.stub.GetDataset, query, seconds=60 * self._answered)
+            if reply.dataset.HasField("failure"):
+                raise from_failure(reply.dataset.failure)
+            if reply.HasField("dataset"):
+                return reply.dataset
+            if not (reply.workers or wait_for_workers):
+                return None
+            query.wait_seconds = min(1.0, wait.remaining)
+            wait.check(
+                "a worker to list the input and run the pipeline on a few rows"
+                if reply.workers
+                else f"a worker to join {self.peer}; start one with dataset-worker"
+            )
+
+    def status(self) -> pb.Status:
+        return self.call(self.stub.GetStatus, pb.Empty())
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,274 @@
+"""DataServiceDataset: a registered pipeline, read from the service one epoch at a time."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn, Self
+
+import pyarrow as pa
+
+from dataset_client import checkpoint, options
+from dataset_client.attachment import Attachment
+from dataset_client.checkpoint import Position
+from dataset_client.connection import Connection
+from dataset_client.expectations import Expectations, Expected
+from dataset_client.iterator import EpochIterator, close_with, refuse_fork
+from dataset_client.options import CrossTrainerCache, IterationCounter, ShardingPolicy
+from dataset_client.prefetcher import Prefetcher
+from dataset_core import checks
+from dataset_core.arrays.types import Spec
+from dataset_core.errors import CheckpointError, DataServiceError, NotFoundError
+from dataset_core.net import addresses, rpc
+from dataset_core.net.security import TLS
+from dataset_core.order.chunks import Deal
+from dataset_core.plan import Plan
+from dataset_core.protos import service_pb2 as pb
+from dataset_core.shipping import pack
+
+
+@dataclass(frozen=True)
+class Unregistered:
+    """In place of an id: a plan that the dataset registers for its own use."""
+
+    plan: Plan
+
+
+def id_text(dataset_id: str | bytes | int) -> str:
+    if isinstance(dataset_id, str | bytes):
+        return checks.text("dataset_id", os.fsdecode(dataset_id))
+    return str(checks.integer("dataset_id, if not a string,", dataset_id, None))
+
+
+class DataServiceDataset:
+    """Iterate it once for each epoch. docs/options.md describes every argument.
+
+    It belongs to its job until it is closed or collected.
+    """
+
+    def __init__(
+        self,
+        dataset_id: str | bytes | int | Unregistered,
+        processing_mode: str | ShardingPolicy,
+        address: str,
+        protocol: str = "grpc",
+        job_name: str | None = None,
+        max_outstanding_requests: int | None = None,
+        iteration_counter: IterationCounter | None = None,
+        output_types: Expected = None,
+        output_shapes: Expected = None,
+        *,
+        task_refresh_interval_hint_ms: int | None = None,
+        data_transfer_protocol: str | None = None,
+        target_workers: str | None = "AUTO",
+        cross_trainer_cache_options: CrossTrainerCache | str | None = None,
+        consumer_index: int | None = None,
+        num_consumers: int | None = None,
+        batch_format: str = "numpy",
+        compression: str | None = None,
+        worker_tags: str | Iterable[str] = (),
+        token: str | None = None,
+        tls: TLS | None = None,
+        timeout: float = options.TIMEOUT_SECONDS,
+        connect_timeout: float = rpc.CONNECT_SECONDS,
+    ) -> None:
+        self._options = options.parse(
+            processing_mode,
+            job_name,
+            max_outstanding_requests,
+            task_refresh_interval_hint_ms,
+            data_transfer_protocol,
+            compression,
+            target_workers,
+            worker_tags,
+            cross_trainer_cache_options,
+            consumer_index,
+            num_consumers,
+            batch_format,
+            timeout,
+        )
+        if not isinstance(iteration_counter, IterationCounter | None):
+            raise TypeError(f"iteration_counter must be an IterationCounter, got {iteration_counter!r}")
+        self.iteration_counter = iteration_counter or IterationCounter()
+        self.consumer_index, self.num_consumers = consumer_index, num_consumers
+        self._expectations = Expectations(output_types, output_shapes)
+        self._address = addresses.of_service((protocol, address) if "://" not in str(address) else address)
+        checks.choice("protocol", protocol, ("grpc",))
+        self._job_name = job_name or ""
+        self._packed: pb.Dataset | None = None
+        if isinstance(dataset_id, Unregistered):
+            Deal.of(dataset_id.plan.outline, consumer_index or 0, num_consumers or 1)
+            self._plan, self._packed = dataset_id.plan, pack(dataset_id.plan)
+            self._query = pb.DatasetQuery(uid=self._packed.uid, without_plan=True)
+        else:
+            self._query = pb.DatasetQuery(id=id_text(dataset_id))
+            self._job_name = f"{self._query.id}/{job_name}" if job_name else ""
+        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._attachment: Attachment | None = None
+        self._latest: Prefetcher | None = None
+        self._loaded: Position | None = None
+        self._closed = False
+        self._resources = contextlib.ExitStack()
+        self._close = close_with(self, self._resources.close)
+        self._connection = self._resources.enter_context(
+            Connection(self._address, token, tls, timeout, connect_timeout)
+        )
+        try:
+            if self._packed:
+                self._connection.register(self._packed)
+            self._attach(wait_for_workers=False)
+        except BaseException:
+            self.close()
+            raise
+
+    def __iter__(self) -> EpochIterator:
+        refuse_fork(self._pid)
+        return EpochIterator(self._start_epoch)
+
+    def __len__(self) -> int:
+        """The number of batches that this consumer gets in a whole epoch. TypeError if it is not known."""
+        if self._options.mode == ShardingPolicy.OFF or self._options.lease_group == "":
+            raise TypeError("the length depends on the workers or on the other consumers of the job")
+        attachment = self._attached()
+        if attachment.rows is None or attachment.rows == float("inf"):
+            raise TypeError("the dataset is endless, or its length is known only once its functions have run")
+        return attachment.deal.steps_in(int(attachment.rows))
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def element_spec(self) -> dict[str, Spec]:
+        """Each column's shape and dtype as NumPy arrays, known before any batch is read."""
+        return self._spec(self._attached())
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The Arrow schema of a batch."""
+        return self._attached().maker.output_schema
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next iterator read this epoch from its start, unless a loaded state lies within it."""
+        self.iteration_counter.set(epoch)
+        if self._loaded and self._loaded.epoch != epoch:
+            self._loaded = None
+        self._latest = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that the latest iterator delivered, as plain JSON values."""
+        attachment, latest = self._resumable(), self._latest
+        if self._loaded or not latest or latest.finished:
+            position = self._loaded or Position(self.iteration_counter.value, attachment.cuts, None)
+            return checkpoint.save(attachment.record, position)
+        reading, leases = latest.follower.reading, latest.follower.leases
+        if leases and not leases.contiguous:
+            raise CheckpointError("consumers with this trainer id divide the stream; give each its own id")
+        cuts = [scan.cut for scan in reading.scans]
+        return checkpoint.save(attachment.record, Position(reading.epoch, cuts, latest.position()))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Makes the next iterator to start continue from that position."""
+        attachment = self._resumable()
+        position = checkpoint.load(attachment.record, state)
+        attachment.reading(position.epoch, list(position.cuts), position.state).check_start()
+        attachment.cuts, self._loaded = list(position.cuts), position
+        self.iteration_counter.set(position.epoch)
+
+    def stats(self) -> dict[str, Any]:
+        """Figures for the latest epoch, as this consumer saw it."""
+        attachment, latest = self._attached(), self._latest
+        stats = latest.follower.stats if latest else pb.ReaderStats()
+        return {
+            "rows": stats.rows,
+            "bytes": stats.bytes,
+            "seconds": stats.seconds,
+            "wait_seconds": stats.wait_seconds,
+            "skipped_rows": latest.follower.chunker.context.skipped if latest else 0,
+            "dropped_rows": latest.follower.chunker.dropped if latest else 0,
+            "most_outstanding_requests": latest.most_outstanding if latest else 0,
+            "workers": sorted(worker.address for worker in attachment.workers),
+            "protocols": attachment.routes.in_use(),
+        }
+
+    def close(self) -> None:
+        """Closes its iterators and leaves the job. `state_dict` still works."""
+        self._closed = True
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a DataServiceDataset cannot be pickled: create it in the process that reads it, and give a "
+            "DataLoader num_workers=0. To save its position, use state_dict()."
+        )
+
+    def __repr__(self) -> str:
+        return f"<DataServiceDataset {self._query.id or self._plan.structure} at {self._address}>"
+
+    def _spec(self, attachment: Attachment) -> dict[str, Spec]:
+        rows = attachment.rows
+        return attachment.maker.element_spec(
+            rows is not None and (rows == float("inf") or rows % attachment.deal.size == 0)
+        )
+
+    def _attach(self, *, wait_for_workers: bool) -> None:
+        try:
+            record = self._connection.describe(self._query, wait_for_workers=wait_for_workers)
+        except NotFoundError:
+            if not self._packed:
+                raise
+            self._connection.register(self._packed)  # it expired, or the dispatcher restarted
+            return self._attach(wait_for_workers=wait_for_workers)
+        if record is None:
+            return
+        if self._packed:
+            record.plan = self._packed.plan
+        attachment = Attachment(self._connection, record, self._options, self._job_name)
+        self._expectations.check(self._spec(attachment))
+        self._resources.callback(attachment.close)
+        try:
+            attachment.join_job()
+        except BaseException:
+            self.close()
+            raise
+        self._attachment, self._packed = attachment, None
+
+    def _attached(self) -> Attachment:
+        refuse_fork(self._pid)
+        with self._lock:
+            while self._attachment is None:
+                self._refuse_if_closed()
+                self._attach(wait_for_workers=True)
+            return self._attachment
+
+    def _refuse_if_closed(self) -> None:
+        if self._closed:
+            raise DataServiceError("the dataset was closed")
+
+    def _resumable(self) -> Attachment:
+        if self._options.lease_group == "":
+            raise CheckpointError(
+                "a job that is shared first come first served has no exact position. Use consumer_index and "
+                "num_consumers, or save the epoch number and use set_epoch()."
+            )
+        if self._options.mode == ShardingPolicy.OFF:
+            raise CheckpointError(
+                "parallel_epochs depends on the number of workers and has no exact position. Use "
+                'processing_mode="distributed_epoch" with repeat(n), or save the epoch number and use set_epoch().'
+            )
+        return self._attached()
+
+    def _start_epoch(self) -> Prefetcher:
+        attachment = self._attached()
+        with self._lock:
+            self._refuse_if_closed()
+            epoch, loaded, self._loaded = self.iteration_counter.next(), self._loaded, None
+            start = loaded.state if loaded and loaded.epoch == epoch else None
+            self._latest = attachment.start(attachment.reading(epoch, attachment.cuts, start))
+            return self._latest

@@ -1,0 +1,240 @@
+"""One epoch's reader as the dispatcher sees it: the blocks that it wants, and what it has been told.
+
+It decides and never does I/O. Its owner serialises all calls, and lets others in only during `Link.wait`.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Protocol
+
+from dataset_client.leases import Leases
+from dataset_client.reading import Reading
+from dataset_core.blocks import BlockId
+from dataset_core.errors import DataServiceError, changed_rows, from_failure
+from dataset_core.limits import MIB
+from dataset_core.order.chunks import Chunk
+from dataset_core.order.cursor import Counted
+from dataset_core.protos import service_pb2 as pb
+
+BLOCKS_PER_EXECUTOR = 4
+SMALL_BLOCKS = 64  # are wanted ahead as long as together they hold under SMALL_BYTES
+SMALL_BYTES = 16 * MIB
+MOST_BLOCKS = 16_384
+
+_log = logging.getLogger("dataset_service")
+
+
+class Link(Protocol):
+    workers: Mapping[str, pb.WorkerInfo]
+
+    def changed(self, follower: "Follower") -> None:
+        """Has `follower.demand()` sent to the dispatcher soon."""
+
+    def wait(self, follower: "Follower", ready: Callable[[], object]) -> None:
+        """Returns when `ready()`, sending the follower's demand if that takes a while."""
+
+
+class Follower:
+    def __init__(self, number: int, reading: Reading, link: Link) -> None:
+        self.number, self.reading, self._link = number, reading, link
+        self.chunker = reading.chunker(self)
+        self.leases = None if reading.lease_group is None else Leases(reading, self.chunker, self.ask)
+        self.stats = pb.ReaderStats()
+        self.news = 0  # counts what the dispatcher has told it
+        self.error: DataServiceError | None = None
+        self.closed = self.close_confirmed = False
+        self._locations: dict[bytes, pb.Location] = {}
+        self._awaited: Counter[BlockId] = Counter()
+        self._in_flight: dict[Chunk, None] = {}
+        self._passed: set[BlockId] = set()  # reached by the cursor, and not yet given up
+        self._wanted: set[bytes] = set()
+        self._rounds: dict[int, int] = {}
+        self._round_wanted: int | None = None
+        self._window = sum(info.cut.window_blocks or 1 for info in reading.scans)
+        self._warned = self._failed = False
+        self._chunks = 0
+        self._misses: Counter[str] = Counter()
+        self._shunned_until: dict[str, int] = {}  # by worker, counted in chunks
+
+    # ---- With the dispatcher
+
+    def demand(self) -> pb.Demand:
+        in_use = [] if self.closed else list(dict.fromkeys([*self._awaited, *self._in_use()]))
+        wanted = [block.key for block in dict.fromkeys(in_use if self.closed else [*in_use, *self._ahead()])]
+        self._wanted = set(wanted)
+        self._passed.intersection_update(in_use)
+        self._locations = {key: known for key, known in self._locations.items() if key in self._wanted}
+        return pb.Demand(
+            reader=self.number,
+            epoch=self.reading.epoch,
+            cuts=[info.cut for info in self.reading.scans],
+            wanted=wanted,
+            in_use=len(in_use),
+            awaited=[block.key for block in self._awaited if block.key not in self._locations],
+            unreachable=[worker for worker, until in self._shunned_until.items() if until > self._chunks],
+            closed=self.closed,
+            lease=self.leases.request if self.leases else None,
+            rounds=self._rounds,
+            round_wanted=self._round_wanted,
+            stats=self.stats,
+        )
+
+    def hear(self, update: pb.ReaderUpdate) -> None:
+        for location in update.locations:
+            self.news += location.key not in self._locations
+            self._locations[location.key] = location
+            self._failed |= location.outcome.HasField("failure")
+        self._rounds.update(update.rounds)
+        if self.leases and update.lease.serial == self.leases.request.serial:
+            self.leases.answer = update.lease
+        if update.HasField("failure"):
+            self.error = from_failure(update.failure)
+        self.close_confirmed |= update.closed
+
+    @property
+    def waiting_for(self) -> str | None:
+        """May be read without the owner's lock."""
+        if missing := [block for block in list(self._awaited) if block.key not in self._locations]:
+            stages = ", ".join(self.reading.scans[missing[0].scan].stages[:-1])
+            return f"{len(missing)} block(s) of {stages} from {len(self._link.workers)} worker(s)"
+        asking = self._round_wanted is not None or (self.leases and self.leases.answer is None)
+        return "the dispatcher to deal this consumer its share" if asking else None
+
+    # ---- With the cursor
+
+    def outcomes(self, blocks: Sequence[BlockId]) -> list[pb.Outcome]:
+        keys = [block.key for block in blocks]
+
+        def known() -> list[pb.Outcome]:
+            return [self._locations[key].outcome for key in keys if key in self._locations]
+
+        def failure() -> pb.Failure | None:
+            return next((each.failure for each in known() if each.HasField("failure")), None)
+
+        self._await(
+            blocks, lambda: all(map(self._locations.__contains__, keys)) or (self._failed and failure())
+        )
+        if len(outcomes := known()) < len(keys):  # one failure fails a window, so the rest is not awaited
+            raise from_failure(failure() or pb.Failure())
+        self._passed.update(blocks)
+        self._warn_if_cramped(sum(outcome.bytes for outcome in outcomes) if len(outcomes) > 1 else 0)
+        return outcomes
+
+    def peek(self, block: BlockId) -> pb.Outcome | None:
+        location = self._locations.get(block.key)
+        return location.outcome if location and not location.outcome.HasField("failure") else None
+
+    def round_end(self, first_copy: int) -> int:
+        if first_copy not in self._rounds:
+            self._round_wanted = first_copy
+            self.ask(lambda: first_copy in self._rounds)
+            self._round_wanted = None
+        return self._rounds[first_copy]
+
+    def ask(self, answered: Callable[[], object]) -> None:
+        self._link.changed(self)
+        self._link.wait(self, answered)
+
+    # ---- With the fetchers
+
+    def next_chunk(self) -> Chunk | None:
+        chunk = self.leases.next_chunk() if self.leases else self.chunker.next()
+        if chunk:
+            self._in_flight[chunk] = None
+        return chunk
+
+    def locate(self, blocks: Sequence[Counted]) -> list[pb.Location | None]:
+        """Where the blocks are, as soon as that is known of any."""
+        if self.closed:
+            raise DataServiceError("the iterator was closed")
+        keys = [counted.block.key for counted in blocks]
+        self._await(
+            [counted.block for counted in blocks], lambda: any(map(self._locations.__contains__, keys))
+        )
+        found = [self._locations.get(key) for key in keys]
+        for (_, old), location in zip(blocks, found, strict=True):
+            new = location.outcome if location else old
+            if new is not old and (new.rows, new.digest) != (old.rows, old.digest):
+                raise (
+                    from_failure(new.failure) if new.HasField("failure") else changed_rows(old.rows, new.rows)
+                )
+        return found
+
+    def lost(self, locations: Iterable[pb.Location]) -> None:
+        """These could not be fetched."""
+        for location in locations:
+            if self._locations.get(location.key, location).ticket == location.ticket:
+                self._locations.pop(location.key, None)
+        self._link.changed(self)
+
+    def cannot_reach(self, worker: str) -> None:
+        """Asks for other workers, for longer each time that this one fails."""
+        if self._shunned_until.get(worker, 0) <= self._chunks:
+            self._misses[worker] += 1
+        self._shunned_until = {
+            w: until for w, until in self._shunned_until.items() if w in self._link.workers
+        }
+        self._shunned_until[worker] = self._chunks + 64 * 8 ** self._misses[worker]
+
+    def fetched(self, chunk: Chunk) -> None:
+        self._chunks += 1
+        del self._in_flight[chunk]
+        self._release_if_due()
+
+    # ---- Wants
+
+    def _await(self, blocks: Sequence[BlockId], ready: Callable[[], object]) -> None:
+        if not self._wanted.issuperset(block.key for block in blocks):
+            self._link.changed(self)
+        self._release_if_due()
+        if not ready():
+            self._awaited.update(blocks)
+            try:
+                self._link.wait(self, ready)
+            finally:
+                self._awaited -= Counter(blocks)
+
+    def _in_use(self) -> list[BlockId]:
+        return [
+            counted.block for chunk in self._in_flight for counted, _ in chunk.pieces
+        ] + self.chunker.in_use()
+
+    def _release_if_due(self) -> None:
+        """A demand goes out for each quarter of the wanted blocks that is used up, not for each block."""
+        due = max(1, len(self._wanted) // 4)
+        if len(self._passed) >= due and len(self._passed.difference(self._in_use())) >= due:
+            self._link.changed(self)
+
+    def _ahead(self) -> list[BlockId]:
+        """Enough for two windows at a time and for every executor to be busy, within half of the stores."""
+        workers, scans = self._link.workers.values(), self.reading.scans
+        executors, room = sum(w.executors for w in workers), sum(w.store_bytes for w in workers) / 2
+        window = self._window * (max(1, len(workers)) if self.reading.copies else 1)
+        each = BLOCKS_PER_EXECUTOR
+        for info, parts in zip(scans, self.chunker.context.parts, strict=True):
+            if info.cut.sequential and not info.cut.window_blocks and len(parts) > 1:
+                each = max(each, parts[0])  # an executor is of most use on a split of its own
+        count = max(2 * window, window + each * executors) - min(len(set(self._in_use())), 2 * window)
+        rows = self.leases.horizon() if self.leases and self.reading.local else float("inf")
+        ahead: list[BlockId] = []
+        size = 0.0
+        for forecast in self.chunker.cursor.upcoming():
+            enough = len(ahead) >= count and (size >= SMALL_BYTES or len(ahead) >= SMALL_BLOCKS or window > 1)
+            if enough or size > room or rows <= 0 or len(ahead) >= MOST_BLOCKS:
+                break
+            ahead.append(forecast.block)
+            size += forecast.bytes
+            rows -= forecast.rows
+        return ahead
+
+    def _warn_if_cramped(self, size: int) -> None:
+        room = sum(worker.store_bytes for worker in self._link.workers.values())
+        if 0 < room < size and not self._warned:
+            self._warned = True
+            _log.warning(
+                "A shuffle window holds %d bytes and the workers' stores %d, so blocks are computed many "
+                "times. Raise --store-bytes, or lower shuffle(window_rows=...).",
+                size,
+                room,
+            )

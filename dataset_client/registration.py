@@ -1,0 +1,102 @@
+"""Registering pipelines with a service, and making datasets that read them."""
+
+import os
+from typing import Any
+
+from dataset_client import embedded
+from dataset_client.connection import Connection
+from dataset_client.dataset import DataServiceDataset, Unregistered, id_text
+from dataset_client.options import TIMEOUT_SECONDS, ShardingPolicy
+from dataset_core import settings, shipping
+from dataset_core.net import addresses, rpc
+from dataset_core.net.security import TLS
+from dataset_core.pipeline import Pipeline
+from dataset_core.plan import Plan
+from dataset_core.protos import service_pb2 as pb
+
+Service = str | tuple[str, str] | None
+
+
+def distribute(
+    pipeline: Pipeline,
+    service: Service = None,
+    processing_mode: str | ShardingPolicy = "distributed_epoch",
+    **options: Any,
+) -> DataServiceDataset:
+    """Runs the pipeline on the service. `options` are those of DataServiceDataset.
+
+    Without `service` it uses DATASET_SERVICE_ADDRESS, or else a local cluster.
+    """
+    return _dataset(Unregistered(_plan_of(pipeline)), processing_mode, service, options)
+
+
+def from_dataset_id(
+    processing_mode: str | ShardingPolicy, service: Service, dataset_id: str | bytes | int, **options: Any
+) -> DataServiceDataset:
+    """Reads a registered dataset. It needs neither the pipeline's code nor its files."""
+    return _dataset(id_text(dataset_id), processing_mode, service, options)
+
+
+def register_dataset(
+    service: Service, pipeline: Pipeline, dataset_id: str | bytes | int | None = None, **options: Any
+) -> str:
+    """Stores the pipeline under an id, which it returns. An id in use must name the same pipeline.
+
+    `options` are `token`, `tls`, `timeout` and `connect_timeout`.
+    """
+    record = shipping.pack(_plan_of(pipeline))
+    record.id = record.uid[:12] if dataset_id is None else id_text(dataset_id)
+    with connect(service, **options) as connection:
+        connection.register(record)
+        connection.describe(pb.DatasetQuery(uid=record.uid, without_plan=True), wait_for_workers=False)
+    return record.id
+
+
+def delete_dataset(service: Service, dataset_id: str | bytes | int, **options: Any) -> None:
+    """Frees the id. Datasets that already read it carry on."""
+    query = pb.DatasetQuery(id=id_text(dataset_id))
+    with connect(service, **options) as connection:
+        connection.call(connection.stub.DeleteDataset, query)
+
+
+def named_service(service: Service) -> Service:
+    """The argument or the environment's service. None stands for the local cluster."""
+    return os.environ.get(f"{settings.PREFIX}ADDRESS") or None if service is None else service
+
+
+def connect(
+    service: Service,
+    *,
+    token: str | None = None,
+    tls: TLS | None = None,
+    timeout: float = TIMEOUT_SECONDS,
+    connect_timeout: float = rpc.CONNECT_SECONDS,
+) -> Connection:
+    address, access = _locate(service, token, tls)
+    return Connection(address, access["token"], access["tls"], timeout, connect_timeout)
+
+
+def _locate(service: Service, token: str | None, tls: TLS | None) -> tuple[str, dict[str, Any]]:
+    if (named := named_service(service)) is not None:
+        return addresses.of_service(named), {"token": token, "tls": tls}
+    cluster = embedded.local_cluster()
+    return cluster.address, {"token": cluster.token, "tls": None}
+
+
+def _dataset(
+    dataset_id: str | Unregistered, mode: str | ShardingPolicy, service: Service, options: dict[str, Any]
+) -> DataServiceDataset:
+    shared = [name for name in ("job_name", "num_consumers") if options.get(name) is not None]
+    if shared and named_service(service) is None:
+        raise ValueError(
+            f"{' and '.join(shared)} cannot be used on the local cluster, because each process would start "
+            "its own. Run dataset-dispatcher and dataset-worker, and pass service= or set DATASET_SERVICE_ADDRESS."
+        )
+    address, access = _locate(service, options.get("token"), options.get("tls"))
+    return DataServiceDataset(dataset_id, mode, address, **{**options, **access})
+
+
+def _plan_of(pipeline: Pipeline) -> Plan:
+    if not isinstance(pipeline, Pipeline):
+        raise TypeError(f"expected a pipeline, such as read_parquet(...).batch(n), got {pipeline!r}")
+    return pipeline.plan

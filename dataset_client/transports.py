@@ -1,0 +1,169 @@
+"""The three ways to fetch pieces of blocks from a worker. Each failure to reach it is an OSError."""
+
+import abc
+import mmap
+import os
+import socket
+from collections.abc import Iterator, Sequence
+
+import grpc
+import pyarrow as pa
+
+from dataset_core import limits
+from dataset_core.arrays import picks
+from dataset_core.arrays.picks import Rows
+from dataset_core.errors import AuthenticationError, from_failure
+from dataset_core.net import addresses, frames, rpc
+from dataset_core.protos import service_pb2 as pb
+from dataset_core.protos.service_pb2_grpc import WorkerStub
+
+Wanted = Sequence[tuple[int, Rows]]  # tickets, and rows of their blocks
+
+SILENCE_SECONDS = 5.0
+GRPC_SECONDS = 60.0
+
+
+class Transport(abc.ABC):
+    """One connection, used by one thread at a time. Sending apart from receiving lets workers overlap."""
+
+    @abc.abstractmethod
+    def send(self, wanted: Wanted) -> None: ...
+
+    @abc.abstractmethod
+    def receive(self, wanted: Wanted) -> list[pa.RecordBatch | None]:
+        """The pieces, None where the block is gone. They are valid until `release`."""
+
+    def release(self) -> None:  # noqa: B027
+        pass
+
+    @abc.abstractmethod
+    def interrupt(self) -> None:
+        """Makes a call in progress fail. Any thread may call it."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class _SocketTransport(Transport):
+    def __init__(self, connection: socket.socket, token: str) -> None:
+        self._socket = connection
+        frames.send(connection, pb.Greeting(token=token))
+        greeting = frames.receive(connection, pb.Greeting, limits.MIB)
+        if greeting.HasField("failure"):
+            raise from_failure(greeting.failure)
+
+    def _header(self) -> pb.FetchHeader:
+        return frames.receive(self._socket, pb.FetchHeader, limits.FETCH_REQUEST_BYTES)
+
+    def interrupt(self) -> None:
+        frames.hang_up(self._socket)
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class ShmTransport(_SocketTransport):
+    """Maps the worker's store. `maps` shares one mapping among the connections to a worker."""
+
+    def __init__(self, name: str, token: str, maps: list[pa.Buffer]) -> None:
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(SILENCE_SECONDS)
+            connection.connect("\0" + name)
+            super().__init__(connection, token)
+            _, fds, _, _ = socket.recv_fds(connection, 1, 1)
+            if not fds:
+                raise ConnectionError("the worker did not pass its store")
+            try:
+                maps += [] if maps else [pa.py_buffer(mmap.mmap(fds[0], 0, access=mmap.ACCESS_READ))]
+            finally:
+                os.close(fds[0])
+            self._socket = connection.dup()
+        self._memory = maps[0]
+        self._blocks: dict[int, pa.RecordBatch] = {}  # the last request's, as the next often wants the same
+
+    def send(self, wanted: Wanted) -> None:
+        frames.send(self._socket, pb.FetchRequest(pieces=[pb.Piece(ticket=ticket) for ticket, _ in wanted]))
+
+    def receive(self, wanted: Wanted) -> list[pa.RecordBatch | None]:
+        header, known, self._blocks = self._header(), self._blocks, {}
+        for (ticket, _), offset, size in zip(wanted, header.offsets, header.sizes, strict=True):
+            if size and ticket in known:
+                self._blocks[ticket] = known[ticket]
+            elif size:
+                self._blocks[ticket] = pa.ipc.open_stream(self._memory.slice(offset, size)).read_next_batch()
+        return [
+            picks.cut(self._blocks[ticket], rows) if ticket in self._blocks else None
+            for ticket, rows in wanted
+        ]
+
+    def release(self) -> None:
+        frames.send(self._socket, pb.FetchRequest())
+
+
+class TcpTransport(_SocketTransport):
+    def __init__(self, address: str, credentials: rpc.Credentials, compression: str) -> None:
+        self._compression = compression
+        host, port = addresses.split(address)
+        connection = socket.create_connection((host, port), SILENCE_SECONDS)
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if tls := credentials.tls:
+                connection = tls.context(server=False).wrap_socket(
+                    connection, server_hostname=tls.server_name or host
+                )
+            super().__init__(connection, credentials.token)
+        except BaseException:
+            connection.close()
+            raise
+
+    def send(self, wanted: Wanted) -> None:
+        frames.send(self._socket, _request(wanted, self._compression))
+
+    def receive(self, wanted: Wanted) -> list[pa.RecordBatch | None]:
+        header = self._header()
+        stream = pa.allocate_buffer(header.stream_bytes)
+        frames.fill(self._socket, memoryview(stream).cast("B"))
+        return _decode(header, stream)
+
+
+class GrpcTransport(Transport):
+    def __init__(self, address: str, credentials: rpc.Credentials, compression: str) -> None:
+        self._address, self._credentials, self._compression = address, credentials, compression
+        self._channel = credentials.channel(address)
+        self._fetch = WorkerStub(self._channel).Fetch
+        self._frames: Iterator[pb.FetchFrame] = iter(())
+
+    def send(self, wanted: Wanted) -> None:
+        request = _request(wanted, self._compression)
+        try:
+            self._frames = self._fetch(request, metadata=self._credentials.metadata, timeout=GRPC_SECONDS)
+        except ValueError as error:  # interrupted
+            raise ConnectionError(str(error)) from None
+
+    def receive(self, wanted: Wanted) -> list[pa.RecordBatch | None]:
+        try:
+            header = next(self._frames).header
+            stream = pa.allocate_buffer(header.stream_bytes)
+            writer = pa.FixedSizeBufferWriter(stream)
+            for frame in self._frames:
+                writer.write(frame.data)
+        except grpc.RpcError as failure:
+            error = rpc.translate(failure, f"the worker at {self._address}")
+            raise error if isinstance(error, AuthenticationError) else ConnectionError(str(error)) from None
+        return _decode(header, stream)
+
+    def interrupt(self) -> None:
+        self._channel.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+def _request(wanted: Wanted, compression: str) -> pb.FetchRequest:
+    return pb.FetchRequest(pieces=[frames.to_piece(*each) for each in wanted], compression=compression)
+
+
+def _decode(header: pb.FetchHeader, stream: pa.Buffer) -> list[pa.RecordBatch | None]:
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    batches = iter(pa.ipc.open_stream(stream, options=options) if len(stream) else ())
+    return [next(batches) if size else None for size in header.sizes]

@@ -1,0 +1,1 @@
+"""Running plans: describing a dataset, and computing its blocks."""

@@ -1,0 +1,76 @@
+"""Choosing the size of blocks and windows. The choice depends on the data, never on time or the cluster."""
+
+import math
+from dataclasses import dataclass
+
+from dataset_core.blocks import count_parts
+from dataset_core.limits import MIB
+from dataset_core.plan import Scan
+from dataset_core.protos import service_pb2 as pb
+from dataset_core.sources.base import IndexedSource, Listing
+
+BLOCK_BYTES = 8 * MIB
+BLOCK_INPUT_BYTES = 32 * MIB
+BLOCK_ROWS = 1 << 18
+BLOCKS_OF_COSTLY_DATA = 128
+
+WINDOW_BYTES = 256 * MIB
+WINDOW_ROWS = 40_000  # a window with fewer needs more places to mix as well
+PLACES = 32
+MANY_PLACES = 256
+MOST_PLACES = 1024
+OPEN_READERS_BYTES = 512 * MIB
+
+
+@dataclass(frozen=True)
+class Measures:
+    input_bytes: float  # of an input row
+    row_bytes: float  # of an output row
+    expansion: float  # output rows for each input row
+
+
+def choose_cut(scan: Scan, listing: Listing, split_rows: list[int], measures: Measures) -> pb.Cut:
+    total = max(1, sum(split_rows))
+    made = max(1.0, measures.row_bytes * measures.expansion)  # output bytes for each input row
+    rows = min(BLOCK_ROWS, BLOCK_BYTES / made, BLOCK_INPUT_BYTES / max(1.0, measures.input_bytes))
+    if costly := [stage.block_rows for stage in scan.stages if stage.block_rows]:
+        spread = min(total / BLOCKS_OF_COSTLY_DATA, *(suits.stop for suits in costly))
+        rows = min(rows, max(spread, *(suits.start for suits in costly)))
+    sequential = not isinstance(scan.source, IndexedSource)
+    if not scan.shuffles or scan.fully_permuted:
+        return pb.Cut(
+            block_rows=_power_of_two(rows), window_blocks=int(scan.fully_permuted), sequential=sequential
+        )
+
+    asked = scan.shuffles[-1].window_rows
+    window = asked / measures.expansion if asked else WINDOW_BYTES / made  # in input rows
+    rows = min(rows, window / PLACES)
+    if not asked and window < WINDOW_ROWS:
+        # Large rows: few fit in a window, so take them from many places, reading splits again if cheap.
+        rows = min(rows, window / MANY_PLACES)
+        largest = max(split_rows, default=1) * measures.input_bytes
+        floor = largest / listing.rereads / max(made, measures.input_bytes)
+        if sequential and scan.source.counted and floor * made <= 2 * BLOCK_BYTES:
+            rows, window, sequential = max(rows, floor), window * (2 if floor > rows else 1), False
+    block_rows = _power_of_two(rows)
+    mean_rows = total / max(1, sum(count_parts(size, block_rows) for size in split_rows))
+    places = window / mean_rows
+    if not asked:
+        places = min(places, max(MANY_PLACES, WINDOW_ROWS / mean_rows))
+    return pb.Cut(
+        block_rows=block_rows,
+        window_blocks=max(1, min(round(places), MOST_PLACES * (4 if asked else 1))),
+        open_splits=_open_splits(len(split_rows), listing.reader_bytes) if sequential else 0,
+        sequential=sequential,
+    )
+
+
+def _power_of_two(rows: float) -> int:
+    """Blocks then hold whole batches of the usual sizes, and small changes in a sample seldom move the cut."""
+    return 1 << round(math.log2(max(1.0, rows)))
+
+
+def _open_splits(splits: int, reader_bytes: int) -> int:
+    """As many as memory allows, evened out so that the last few splits are not read on their own."""
+    most = min(PLACES, max(8, OPEN_READERS_BYTES // max(1, reader_bytes)))
+    return math.ceil(splits / max(1, round(splits / most)))

@@ -1,0 +1,119 @@
+"""Computing the blocks of a plan. Executors and `list(pipeline)` both do it through this class."""
+
+import pickle
+import time
+from dataclasses import dataclass
+
+import cloudpickle
+import pyarrow as pa
+
+from dataset_core.blocks import BlockId, part_rows
+from dataset_core.errors import DataServiceError, SchemaError, to_failure
+from dataset_core.execution.chain import Chain
+from dataset_core.execution.describe import Prepared, check_row_size, describe_scan
+from dataset_core.execution.reading import OpenReaders, Read, SplitReader, no_rows
+from dataset_core.order.permutations import permute_range
+from dataset_core.plan import Plan
+from dataset_core.protos import service_pb2 as pb
+from dataset_core.seeds import derive
+from dataset_core.sources.base import IndexedSource
+from dataset_core.stages.base import BlockRun
+
+
+@dataclass(frozen=True)
+class Computed:
+    batch: pa.RecordBatch
+    outcome: pb.Outcome
+    seconds: list[float]  # reading, then each stage
+    error: DataServiceError | None  # the outcome's failure, with its cause
+
+
+class Runner:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._chains = [Chain(scan) for scan in plan.scans]
+        self._prepared: list[Prepared] = []
+        self._sequential: list[bool] = []
+        self._readers = OpenReaders(0)
+
+    def describe(self) -> pb.Description:
+        budget = self._plan.outline.skip_budget
+        scans = [describe_scan(*pair, budget) for pair in zip(self._plan.scans, self._chains, strict=True)]
+        schemas = [prepared.schemas[-1] for _, prepared in scans]
+        if other := next((schema for schema in schemas if not schema.equals(schemas[0])), None):
+            raise SchemaError(f"the sources must give the same columns, got\n{schemas[0]}\nand\n{other}")
+        return pb.Description(
+            schema=schemas[0].serialize().to_pybytes(),
+            scans=[info for info, _ in scans],
+            prepared=cloudpickle.dumps([prepared for _, prepared in scans]),
+        )
+
+    def adopt(self, description: pb.Description) -> None:
+        """Takes the description, whichever process made it, as the basis of all blocks."""
+        self._prepared = pickle.loads(description.prepared)
+        self._sequential = [info.cut.sequential for info in description.scans]
+        self._readers.close()
+        self._readers = OpenReaders(sum(2 * info.cut.open_splits + 4 for info in description.scans))
+
+    def close(self) -> None:
+        self._readers.close()
+
+    def compute(self, block: BlockId, block_rows: int) -> Computed:
+        scan, prepared = self._plan.scans[block.scan], self._prepared[block.scan]
+        span, began = prepared.spans[block.split], time.perf_counter()
+        rows = self._rows(block, block_rows)
+        numbers = range(span.split.first_row + rows.start, span.split.first_row + rows.stop)
+        place = self.place(block, block_rows)
+        run = BlockRun(span.split.file, place, self._plan.outline.skip_budget > 0, numbers)
+        if isinstance(scan.source, IndexedSource):
+            if scan.fully_permuted:
+                within = range(rows.start - span.start, rows.stop - span.start)
+                run.origins = span.start + permute_range(within, span.rows, derive(scan.seed, *block[:3]))
+            batch = scan.source.take(numbers if run.origins is None else run.origins, prepared.schemas[0])
+            read = Read(batch, last=False)
+        else:
+            read = self._read(block, rows, block_rows)
+        run.failure, reading = read.failure, time.perf_counter() - began
+        passage = self._chains[block.scan].run(
+            read.batch, run, derive(scan.seed, *block), prepared.schemas[1:]
+        )
+        batch = passage.batches[-1] if passage.batches[-1] is not None else no_rows(prepared.schemas[-1])
+        check_row_size(batch.nbytes / max(1, len(batch)), place)
+        outcome = pb.Outcome(
+            rows=len(batch),
+            last=read.last,
+            skipped=run.skipped,
+            first_skipped=to_failure(run.first_skipped).message if run.first_skipped else "",
+            digest=run.digest,
+            failure=to_failure(run.failure) if run.failure else None,
+        )
+        return Computed(batch, outcome, [reading, *passage.seconds], run.failure)
+
+    def place(self, block: BlockId, block_rows: int) -> str:
+        """Names a block for people."""
+        scan, split = self._plan.scans[block.scan], self._prepared[block.scan].spans[block.split].split
+        rows = self._rows(block, block_rows)
+        name = split.file or (f"the shuffled {scan.source.name}" if scan.fully_permuted else scan.source.name)
+        return f"rows {split.first_row + rows.start} to {split.first_row + rows.stop - 1} of {name}"
+
+    def _rows(self, block: BlockId, block_rows: int) -> range:
+        if not self._plan.scans[block.scan].source.counted:
+            return range(block.part * block_rows, (block.part + 1) * block_rows)
+        span = self._prepared[block.scan].spans[block.split]
+        rows = part_rows(span.rows, block_rows, block.part)
+        return range(span.start + rows.start, span.start + rows.stop)
+
+    def _read(self, block: BlockId, rows: range, block_rows: int) -> Read:
+        source, prepared = self._plan.scans[block.scan].source, self._prepared[block.scan]
+        span, name = prepared.spans[block.split], block[:4]
+        ends = source.counted and rows.stop == span.start + span.rows
+        batch_rows = len(rows) if ends and not block.part else block_rows
+        reader = self._readers.take(name, rows.start) or SplitReader(
+            source, span.split, prepared.schemas[0], batch_rows
+        )
+        read = reader.read(rows.start, rows.stop)
+        if ends or read.failure or not self._sequential[block.scan]:
+            reader.close()
+        else:  # also after the last block of an uncounted split: blocks beyond it may have been drawn
+            self._readers.keep(name, reader)
+        return read

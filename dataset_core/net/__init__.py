@@ -1,0 +1,1 @@
+"""Addresses, credentials, gRPC set-up and the framing of data sockets."""

@@ -1,0 +1,59 @@
+"""What travels between a client and a worker: length-prefixed messages, and the pieces they ask for."""
+
+import contextlib
+import socket
+from typing import TypeVar
+
+import numpy as np
+from google.protobuf.message import DecodeError, Message
+
+from dataset_core.arrays.picks import Rows
+from dataset_core.protos import service_pb2 as pb
+
+M = TypeVar("M", bound=Message)
+
+PROTOCOLS = ("shm", "tcp", "grpc")  # fastest first
+COMPRESSIONS = ("lz4", "zstd")
+
+
+def send(connection: socket.socket, message: Message) -> None:
+    body = message.SerializeToString()
+    connection.sendall(len(body).to_bytes(4, "little") + body)
+
+
+def receive(connection: socket.socket, kind: type[M], limit: int) -> M:
+    prefix = bytearray(4)
+    fill(connection, memoryview(prefix))
+    size = int.from_bytes(prefix, "little")
+    if size > limit:
+        raise ConnectionError(f"a frame of {size:,} bytes is over the limit of {limit:,}")
+    body = bytearray(size)
+    fill(connection, memoryview(body))
+    try:
+        return kind.FromString(bytes(body))
+    except DecodeError as error:
+        raise ConnectionError(f"malformed frame: {error}") from error
+
+
+def fill(connection: socket.socket, target: memoryview) -> None:
+    while len(target):
+        count = connection.recv_into(target)
+        if not count:
+            raise ConnectionError("the connection was closed")
+        target = target[count:]
+
+
+def to_piece(ticket: int, rows: Rows) -> pb.Piece:
+    if isinstance(rows, range):
+        return pb.Piece(ticket=ticket, start=rows.start, stop=rows.stop)
+    return pb.Piece(ticket=ticket, rows=rows.astype("<i4", copy=False).tobytes())
+
+
+def rows_of(piece: pb.Piece) -> Rows:
+    return np.frombuffer(piece.rows, "<i4") if piece.rows else range(piece.start, piece.stop)
+
+
+def hang_up(connection: socket.socket) -> None:
+    """Wakes any thread that is blocked on the socket, which closing it would not."""
+    with contextlib.suppress(OSError):
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)  # not SSLSocket's, which unwraps it

@@ -1,0 +1,88 @@
+"""A position in a stream of rows, and what all the cursors of one stream share."""
+
+import abc
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from dataset_core.arrays.picks import Refs
+from dataset_core.blocks import BlockId, count_parts
+from dataset_core.protos import service_pb2 as pb
+
+State = dict[str, Any]
+
+
+class Ledger(Protocol):
+    """Where cursors learn about blocks. Only its implementations may wait."""
+
+    def outcomes(self, blocks: Sequence[BlockId]) -> list[pb.Outcome]:
+        """The blocks' outcomes, once all are known."""
+
+    def peek(self, block: BlockId) -> pb.Outcome | None:
+        """The block's outcome if it is known now."""
+
+    def round_end(self, first_copy: int) -> int:
+        """Under parallel_epochs, where the round of copies that starts with this one ends."""
+
+
+class Counted(NamedTuple):
+    block: BlockId
+    outcome: pb.Outcome
+
+
+class Forecast(NamedTuple):
+    block: BlockId
+    rows: float
+    bytes: float
+
+
+@dataclass(eq=False)
+class Context:
+    ledger: Ledger
+    scans: Sequence[pb.ScanInfo]
+    skip_budget: int
+    skipped: int = 0
+    #: The blocks that the references handed out since the last `clear` point into.
+    blocks: list[Counted] = field(default_factory=list)
+    first_slots: dict[object, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        #: For each scan, the number of blocks in each split.
+        self.parts = [
+            [count_parts(rows, info.cut.block_rows) for rows in info.split_rows] for info in self.scans
+        ]
+        self.ends = [list(itertools.accumulate(parts)) for parts in self.parts]
+
+    def clear(self) -> None:
+        self.blocks, self.first_slots = [], {}
+
+    def __deepcopy__(self, memo: object) -> "Context":
+        return self
+
+
+class Cursor(abc.ABC):
+    """It moves lazily: at the end of a window it stays there until another row is asked for."""
+
+    @abc.abstractmethod
+    def advance(self, count: int, sink: list[Refs] | None) -> int:
+        """Moves `count` rows on, or to the end, and says how many. References to them go to `sink`."""
+
+    @abc.abstractmethod
+    def available(self) -> int:
+        """How far it can surely advance without asking the ledger."""
+
+    @abc.abstractmethod
+    def upcoming(self) -> Iterator[Forecast]:
+        """The blocks that it will probably need after those in use, in order."""
+
+    @abc.abstractmethod
+    def in_use(self) -> list[Counted]:
+        """The blocks of the windows that it is part of the way through."""
+
+    @abc.abstractmethod
+    def state(self) -> State: ...
+
+    @abc.abstractmethod
+    def restore(self, state: State) -> None:
+        """Moves a new cursor to a saved position."""

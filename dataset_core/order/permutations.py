@@ -1,0 +1,63 @@
+"""Permutations and the interleaving of blocks. Checkpoints depend on these never changing."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dataset_core.arrays.hashing import scramble
+from dataset_core.arrays.picks import ROW_BITS, Refs
+from dataset_core.seeds import derive
+
+
+def permutation(size: int, seed: int) -> NDArray[np.int64]:
+    # NumPy promises a fixed stream for RandomState, and none for Generator.
+    return np.random.RandomState(np.random.PCG64(seed)).permutation(size)
+
+
+def permute_range(rows: range, size: int, seed: int) -> NDArray[np.int64]:
+    """Some entries of a permutation of `range(size)`, without building the rest.
+
+    A Feistel network permutes the next power of two; values that land beyond `size` go round again.
+    """
+    if size <= 4096:  # too few bits for the network to mix well
+        return permutation(size, seed)[rows.start : rows.stop]
+    bits = (size - 1).bit_length()
+    keys = [np.uint64(derive(seed, turn)) for turn in range(4)]
+
+    def encrypt(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        low = bits // 2
+        for key in keys:
+            high = bits - low
+            right = values & np.uint64((1 << low) - 1)
+            left = values >> np.uint64(low) ^ scramble(right ^ key) >> np.uint64(64 - high)
+            values, low = np.bitwise_or(right << np.uint64(high), left), high
+        return values
+
+    result = encrypt(np.arange(rows.start, rows.stop, dtype=np.uint64))
+    outside = np.flatnonzero(result >= size)
+    while len(outside):
+        result[outside] = encrypt(result[outside])
+        outside = outside[result[outside] >= size]
+    return result.view(np.int64)
+
+
+def interleave(counts: NDArray[np.int64], start: int, stop: int) -> Refs:
+    """Rows `start` to `stop` of the merge of blocks on `(row + 0.5) / count`; ties go to the earlier block."""
+    if len(counts) == 1:
+        return np.arange(start, stop)
+    # Cutting every block at one fraction is off by less than a row in each, so a margin covers the edges.
+    total, margin = int(counts.sum()), 2 * len(counts)
+    low, high = (
+        np.floor(np.clip(edge / total, 0, 1) * counts + 0.5).astype(np.int64)
+        for edge in (start - margin, stop + margin)
+    )
+    sizes = high - low
+    places = np.arange(sizes.sum())
+    rows = places + np.repeat(low - (sizes.cumsum() - sizes), sizes)
+    keys = ((rows + 0.5) / np.repeat(counts / 2**31, sizes)).astype(np.int64)
+    keys <<= 32
+    keys |= places
+    keys.sort()
+    before = int(low.sum())
+    rows |= np.repeat(np.arange(len(counts)) << ROW_BITS, sizes)
+    refs: Refs = rows[keys[start - before : stop - before] & 0xFFFFFFFF]
+    return refs

@@ -1,0 +1,58 @@
+"""A pipeline as frozen data: sources with their block stages, under a tree of stream stages."""
+
+from dataclasses import dataclass
+
+from dataset_core.outline import Node, Outline
+from dataset_core.seeds import derive
+from dataset_core.sources.base import IndexedSource, Source
+from dataset_core.stages.base import Stage
+from dataset_core.stages.builtin import Shuffle
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    """Rows `start` to `stop` of a source, and the stages that each block of them goes through."""
+
+    source: Source
+    stages: tuple[Stage, ...] = ()
+    start: int = 0
+    stop: int | None = None
+
+    @property
+    def shuffles(self) -> list[Shuffle]:
+        return [stage for stage in self.stages if isinstance(stage, Shuffle)]
+
+    @property
+    def seed(self) -> int:
+        return derive(*(shuffle.seed for shuffle in self.shuffles))
+
+    @property
+    def fully_permuted(self) -> bool:
+        """Whether reading the source in a random order does all that the shuffles ask."""
+        if not self.shuffles or not isinstance(self.source, IndexedSource):
+            return False
+        last = max(i for i, stage in enumerate(self.stages) if isinstance(stage, Shuffle))
+        return all(isinstance(s, Shuffle) or (s.row_wise and s.never_adds) for s in self.stages[:last])
+
+    @property
+    def structure(self) -> str:
+        rows = f"[{self.start}:{'' if self.stop is None else self.stop}]"
+        source = self.source.name + ("" if rows == "[0:]" else rows)
+        return ".".join([source, *(stage.structure for stage in self.stages)])
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    scans: tuple[Scan, ...]
+    outline: Outline
+
+    @property
+    def structure(self) -> str:
+        """All that fixes the order of rows, apart from files and code."""
+
+        def spell(node: Node) -> str:
+            if node.op == "scan":
+                return self.scans[node.count or 0].structure
+            return f"{spell(node.inputs[0])}.{node.op}({'' if node.count is None else node.count})"
+
+        return spell(self.outline.root)

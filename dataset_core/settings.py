@@ -1,0 +1,105 @@
+"""Settings that come from the environment, and command-line flags that fall back to it."""
+
+import argparse
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from dataset_core.errors import DataServiceError
+from dataset_core.net.security import TLS
+from dataset_core.processes import exit_with_stdin
+
+PREFIX = "DATASET_SERVICE_"
+
+
+def host_id() -> str:
+    """The same for all processes and containers of one machine."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return os.environ.get(f"{PREFIX}HOST_ID") or (
+        boot.read_text().strip() if boot.exists() else socket.gethostname()
+    )
+
+
+def comma_list(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",")]
+
+
+def _switch(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "0", "false", "no"):
+        raise argparse.ArgumentTypeError(f"expected true or false, got {text!r}")
+    return text.lower() in ("1", "true", "yes")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version  # slow to import, and needed only here
+
+        print(parser.prog, version("dataset-service"))
+        parser.exit()
+
+
+class Parser(argparse.ArgumentParser):
+    """Flags whose default is the variable DATASET_SERVICE_<FLAG>."""
+
+    def __init__(self, **options: Any) -> None:
+        epilog = f"Each flag can be set as {PREFIX}<FLAG>. The shared secret is {PREFIX}TOKEN."
+        super().__init__(epilog=epilog, **options)
+        self.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
+
+    def setting(self, flag: str, help: str, default: Any = None, **options: Any) -> None:
+        given = os.environ.get(PREFIX + flag.removeprefix("--").replace("-", "_").upper())
+        if default is False:
+            options.update(type=_switch, nargs="?", const=True, metavar="BOOL")
+        elif default is not None:
+            help += f" (default: {default})"
+        required = options.pop("required", False) and not given
+        self.add_argument(flag, default=given or default, help=help, required=required, **options)
+
+    def server_settings(self, port: int) -> None:
+        self.setting("--host", "interface to listen on", "127.0.0.1")
+        self.setting("--port", "gRPC port; 0 picks a free one", port, type=int)
+        self.setting("--tls-cert", "PEM certificate chain; turns TLS on")
+        self.setting("--tls-key", "PEM private key")
+        self.setting("--tls-ca", "PEM certificates that peers are verified against")
+        self.setting("--tls-server-name", "name expected in servers' certificates, if not their address")
+        self.setting("--tls-mutual", "require a certificate from every client", False)
+        self.setting("--plaintext", "allow listening beyond loopback without TLS", False)
+        self.setting("--log-level", "debug, info, warning or error", "info", type=str.upper)
+        self.setting("--exit-with-stdin", "stop at once when standard input closes", False)
+
+
+def tls_of(flags: argparse.Namespace) -> TLS | None:
+    if not (flags.tls_cert or flags.tls_key or flags.tls_ca or flags.tls_mutual):
+        return None
+    return TLS(flags.tls_ca, flags.tls_cert, flags.tls_key, flags.tls_server_name, flags.tls_mutual)
+
+
+class Terminated(BaseException):
+    """SIGTERM or SIGINT, raised in the main thread."""
+
+
+def run_command(parser: Parser, serve: Callable[[argparse.Namespace], None]) -> None:
+    """Runs a server command: flags, logging, signals, and errors as one line."""
+
+    def terminate(*_: object) -> None:
+        raise Terminated
+
+    flags = parser.parse_args()
+    if flags.exit_with_stdin:
+        exit_with_stdin()
+    try:
+        logging.basicConfig(
+            level=flags.log_level, format=f"%(asctime)s {parser.prog} %(levelname)s %(message)s"
+        )
+        signal.signal(signal.SIGTERM, terminate)
+        signal.signal(signal.SIGINT, terminate)
+        serve(flags)
+    except Terminated:
+        pass
+    except (DataServiceError, ValueError) as error:
+        sys.exit(f"{parser.prog}: {error}")

@@ -1,0 +1,1 @@
+"""Block stages: the transforms that workers apply to one block at a time."""

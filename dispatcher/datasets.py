@@ -1,0 +1,109 @@
+"""Registered datasets. Their plans are opaque bytes here."""
+
+from dataclasses import dataclass
+
+from dataset_core.errors import ConflictError, NotFoundError, to_failure
+from dataset_core.identity import differences
+from dataset_core.protos import service_pb2 as pb
+from dispatcher.outbox import Outbox
+
+#: How long a dataset with no id outlives its last use. Its client registers it again if need be.
+UNUSED_SECONDS = 10.0
+
+
+@dataclass(eq=False)
+class Registered:
+    record: pb.Dataset
+    used: float
+    describing: bool = False
+    crashes: int = 0
+    durable: bool = False
+
+    @property
+    def settled(self) -> bool:
+        return self.record.HasField("description") or self.record.HasField("failure")
+
+
+class Datasets:
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self.by_uid: dict[str, Registered] = {}
+        self.by_id: dict[str, Registered] = {}
+        self.unsettled: dict[Registered, None] = {}
+
+    def register(self, record: pb.Dataset, now: float) -> None:
+        if record.uid in self.by_uid:
+            return
+        dataset = Registered(record, now)
+        self._check_id(dataset)
+        self.by_uid[record.uid] = dataset
+        if not dataset.settled:
+            self.unsettled[dataset] = None
+        if record.id and self.by_id.setdefault(record.id, dataset) is dataset:
+            self.store(dataset)
+
+    def restore(self, record: pb.Dataset) -> None:
+        self.register(record, 0)
+        self.by_uid[record.uid].durable = True
+
+    def find(self, query: pb.DatasetQuery) -> Registered:
+        dataset = self.by_uid.get(query.uid) if query.uid else self.by_id.get(query.id)
+        if dataset is None:
+            raise NotFoundError(
+                f"the dispatcher has no dataset {query.id or query.uid!r}; it has {sorted(self.by_id)[:20]}. "
+                "Register it first. Datasets outlive a restart only with --work-dir."
+            )
+        return dataset
+
+    def delete(self, query: pb.DatasetQuery) -> None:
+        """Frees the id. Jobs that are reading the dataset carry on."""
+        self._drop_id(self.find(query))
+
+    def settle(self, dataset: Registered, result: pb.Description | pb.Failure, now: float) -> None:
+        self.unsettled.pop(dataset, None)
+        dataset.used = now
+        if isinstance(result, pb.Description):
+            dataset.record.description.CopyFrom(result)
+            try:
+                self._check_id(dataset)
+            except ConflictError as error:
+                result = to_failure(error)
+        if isinstance(result, pb.Failure):
+            dataset.record.failure.CopyFrom(result)
+            self._drop_id(dataset)
+        elif dataset.durable:
+            self.store(dataset)
+
+    def store(self, dataset: Registered) -> None:
+        dataset.durable = True
+        self._outbox.records["dataset", dataset.record.uid] = dataset.record.SerializeToString()
+
+    def sweep(self, in_use: set[Registered], now: float) -> set[str]:
+        """Removes unused datasets that have no id. Returns the uids that workers should keep loaded."""
+        active = set()
+        for uid, dataset in list(self.by_uid.items()):
+            if dataset in in_use or dataset.describing:
+                dataset.used = now
+            if now - dataset.used < UNUSED_SECONDS:
+                active.add(uid)
+            elif self.by_id.get(dataset.record.id) is not dataset:
+                del self.by_uid[uid]
+                self.unsettled.pop(dataset, None)
+                if dataset.durable:
+                    self._outbox.records["dataset", uid] = None
+        return active
+
+    def _drop_id(self, dataset: Registered) -> None:
+        if self.by_id.get(dataset.record.id) is dataset:
+            del self.by_id[dataset.record.id]
+        dataset.record.id = ""
+        if dataset.durable:
+            self.store(dataset)
+
+    def _check_id(self, dataset: Registered) -> None:
+        holder = self.by_id.get(dataset.record.id, dataset)
+        if found := differences(holder.record, dataset.record, batching=True):
+            raise ConflictError(
+                f"the id {dataset.record.id!r} belongs to another dataset: its {'; its '.join(found)}. "
+                "Choose another id, or delete_dataset first."
+            )

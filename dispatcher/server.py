@@ -1,0 +1,107 @@
+"""A dispatcher that runs in this process."""
+
+import atexit
+import contextlib
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Self
+
+from dataset_core import checks
+from dataset_core.errors import UnavailableError
+from dataset_core.net import addresses, rpc
+from dataset_core.net.security import TLS
+from dataset_core.protos import service_pb2 as pb
+from dataset_core.protos.service_pb2_grpc import add_DispatcherServicer_to_server
+from dispatcher.journal import Journal
+from dispatcher.service import Service
+from dispatcher.state import WORKER_TIMEOUT_SECONDS, State
+
+TICK_SECONDS = 0.05
+
+
+class DispatchServer:
+    """Serves from creation until `stop`, or the end of its `with` block.
+
+    With `work_dir`, registered datasets and shared jobs survive a restart. `worker_addresses` is the
+    roster for the static sharding policies. A worker that is silent for `worker_timeout` seconds loses
+    its blocks to the others.
+    """
+
+    def __init__(
+        self,
+        port: int = 0,
+        *,
+        host: str = "127.0.0.1",
+        work_dir: str | os.PathLike[str] | None = None,
+        worker_addresses: Sequence[str] = (),
+        worker_timeout: float = WORKER_TIMEOUT_SECONDS,
+        token: str | None = None,
+        tls: TLS | None = None,
+        plaintext: bool = False,
+    ) -> None:
+        if isinstance(worker_addresses, str):
+            raise TypeError(f"worker_addresses must be a list, got {worker_addresses!r}")
+        roster = [checks.text("each of worker_addresses", entry) for entry in worker_addresses]
+        state = State(secrets.randbits(62), roster, checks.seconds("worker_timeout", worker_timeout))
+        credentials = rpc.Credentials.of(token, tls)
+        with contextlib.ExitStack() as stack:
+            journal = (
+                None if work_dir is None else stack.enter_context(contextlib.closing(Journal(Path(work_dir))))
+            )
+            if journal:
+                state.restore(journal.load())
+            server = rpc.Server(host, port, credentials, plaintext)
+            self._service = Service(state, journal)
+            add_DispatcherServicer_to_server(self._service, server.grpc)
+            server.grpc.start()
+            stack.callback(server.stop)
+            clock = threading.Thread(target=self._keep_time, name="dataset-service-clock", daemon=True)
+            clock.start()
+            stack.callback(clock.join)
+            stack.callback(self._service.halt)
+            self._resources = stack.pop_all()
+        self.port = server.port
+        self.address = addresses.join("127.0.0.1" if host in addresses.WILDCARDS else host, self.port)
+        self.target = f"grpc://{self.address}"
+        atexit.register(self.stop)
+
+    def status(self) -> pb.Status:
+        """A snapshot of the datasets, jobs and workers."""
+        return self.wait_for(lambda _: True)
+
+    def wait_for(self, condition: Callable[[pb.Status], object], timeout: float = 60) -> pb.Status:
+        """The first status for which `condition` holds, so that a test need not sleep."""
+        return self._service.wait_for(condition, timeout)
+
+    def join(self) -> None:
+        """Blocks until the server stops."""
+        self._service.halted.wait()
+        if self._service.error:
+            raise self._service.error
+
+    def stop(self) -> None:
+        atexit.unregister(self.stop)
+        self._resources.close()
+
+    def kill(self) -> None:
+        """Stops as a crash would. That is also how `stop` does it: nothing is ever left to save."""
+        self.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _keep_time(self) -> None:
+        last = time.monotonic()
+        with contextlib.suppress(UnavailableError):
+            while not self._service.halted.wait(TICK_SECONDS):
+                with self._service.event() as state:
+                    # Time that this process spent frozen does not count against its peers.
+                    passed, last = time.monotonic() - last, time.monotonic()
+                    state.tick(state.now + min(passed, 10 * TICK_SECONDS))

@@ -1,0 +1,116 @@
+"""An executor: it loads plans, computes blocks and writes each one once into the store.
+
+`main` runs one in a process of its own, taking jobs from the worker over a socket.
+"""
+
+import mmap
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+
+import pyarrow as pa
+
+from dataset_core import shipping
+from dataset_core.blocks import BlockId
+from dataset_core.errors import DataServiceError, to_failure
+from dataset_core.execution.runner import Runner
+from dataset_core.processes import exit_with_stdin
+from dataset_core.protos import service_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Job:
+    """Messages are serialised by hand, as pickling them is several times slower."""
+
+    assignment: bytes = b""
+    dataset: bytes = b""  # if this executor has not had it yet
+    forget: list[str] = field(default_factory=list)
+    name_only: bool = False  # say what the assignment is, without running it
+
+
+class Executor:
+    def __init__(self, memory: mmap.mmap, reserve: Callable[[int], int]) -> None:
+        self._memory, self._reserve = memory, reserve
+        self._runners: dict[str, Runner | DataServiceError] = {}
+
+    def run(self, job: Job) -> pb.Report:
+        self.forget(job.forget)
+        if not job.assignment:
+            return pb.Report()
+        task = pb.Assignment.FromString(job.assignment)
+        try:
+            runner = self._runner(task.dataset_uid, job.dataset)
+            if not task.key:
+                return pb.Report(description=runner.describe())
+            block = BlockId.from_key(task.key)
+            if job.name_only:
+                return pb.Report(crash=runner.place(block, task.block_rows))
+            computed = runner.compute(block, task.block_rows)
+            began = time.perf_counter()
+            computed.outcome.bytes = self._write(computed.batch) if len(computed.batch) else 0
+            return pb.Report(
+                outcome=computed.outcome, seconds=[*computed.seconds, time.perf_counter() - began]
+            )
+        except DataServiceError as error:
+            return pb.Report(failure=to_failure(error))
+        except Exception:
+            return pb.Report(
+                failure=to_failure(DataServiceError(f"the pipeline failed:\n{traceback.format_exc()}"))
+            )
+
+    def forget(self, uids: list[str] | None = None) -> None:
+        for uid in list(self._runners) if uids is None else uids:
+            if isinstance(runner := self._runners.pop(uid, None), Runner):
+                runner.close()
+
+    def _runner(self, uid: str, record: bytes) -> Runner:
+        dataset = pb.Dataset.FromString(record)
+        if uid not in self._runners:
+            try:
+                self._runners[uid] = Runner(shipping.originals.get(uid) or shipping.unpack(dataset))
+            except DataServiceError as error:
+                self._runners[uid] = error
+        runner = self._runners[uid]
+        if isinstance(runner, DataServiceError):
+            raise runner.with_traceback(None)
+        if dataset.HasField("description"):
+            runner.adopt(dataset.description)
+        return runner
+
+    def _write(self, batch: pa.RecordBatch) -> int:
+        def write(sink: pa.NativeFile) -> None:
+            with pa.ipc.new_stream(
+                sink, batch.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)
+            ) as writer:
+                writer.write_batch(batch)
+
+        write(measure := pa.MockOutputStream())
+        size: int = measure.size()
+        offset = self._reserve(size)
+        write(pa.FixedSizeBufferWriter(pa.py_buffer(memoryview(self._memory)[offset : offset + size])))
+        return size
+
+
+def main() -> None:
+    exit_with_stdin()
+    link, store, *search_path = sys.argv[1:]
+    sys.path += search_path
+    pa.set_cpu_count(1)
+    with Connection(int(link)) as worker:
+
+        def reserve(size: int) -> int:
+            worker.send(size)
+            offset: int = worker.recv()
+            return offset
+
+        executor = Executor(mmap.mmap(int(store), 0), reserve)
+        try:
+            while True:
+                report = executor.run(worker.recv())
+                sys.stdout.flush()  # what a function printed would be lost when the process is killed
+                worker.send(report.SerializeToString())
+        except (EOFError, ConnectionError):
+            pass

@@ -1,0 +1,155 @@
+"""A worker that runs in this process."""
+
+import atexit
+import contextlib
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from typing import Self
+
+from dataset_core import checks, settings
+from dataset_core.errors import UnavailableError
+from dataset_core.net import addresses, frames, rpc
+from dataset_core.net.security import TLS
+from dataset_core.protos import service_pb2 as pb
+from dataset_core.protos.service_pb2_grpc import add_WorkerServicer_to_server
+from dataset_core.waiting import Wait
+from worker import resources
+from worker.link import Link
+from worker.pool import Pool
+from worker.serving import GrpcService, ShmServer, TcpServer
+from worker.store import Store
+
+DRAIN_SECONDS = 10.0
+
+
+class WorkerServer:
+    """Serves from creation, which waits for the dispatcher, until `stop` or the end of its `with` block.
+
+    `processes` defaults to one for each usable core. With 0, functions run on a thread of this process,
+    and a pipeline built here is run as it is, so mocks, counters and breakpoints work.
+    `search_path` is where executors look for modules that functions import; by default, where this
+    process does.
+    """
+
+    def __init__(
+        self,
+        dispatcher: str | tuple[str, str],
+        *,
+        processes: int | None = None,
+        store_bytes: int | None = None,
+        tags: Iterable[str] = (),
+        protocols: Iterable[str] = frames.PROTOCOLS,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        tcp_port: int = 0,
+        advertise_host: str | None = None,
+        host_id: str | None = None,
+        search_path: Sequence[str] | None = None,
+        token: str | None = None,
+        tls: TLS | None = None,
+        plaintext: bool = False,
+        connect_timeout: float = rpc.CONNECT_SECONDS,
+    ) -> None:
+        address, credentials = addresses.of_service(dispatcher), rpc.Credentials.of(token, tls)
+        count = resources.usable_cores() if processes is None else checks.integer("processes", processes)
+        budget = resources.default_store_bytes(count) if store_bytes is None else store_bytes
+        offered = {
+            checks.choice("each protocol", name, frames.PROTOCOLS)
+            for name in checks.names("protocols", protocols)
+        }
+        if tls or sys.platform != "linux":
+            offered.discard("shm")  # it would bypass encryption and client certificates
+        if not offered:
+            raise ValueError("protocols leaves no way to fetch; `shm` needs Linux and is off under TLS")
+        wait = Wait(checks.seconds("connect_timeout", connect_timeout), "connect_timeout")
+        info = pb.WorkerInfo(
+            host=host_id or settings.host_id(),
+            tags=checks.names("tags", tags),
+            store_bytes=checks.integer("store_bytes", budget, 1),
+            grpc="grpc" in offered,
+        )
+        self._stopped = threading.Event()
+        with contextlib.ExitStack() as stack:
+            store = self._store = stack.enter_context(contextlib.closing(Store(budget)))
+            server = rpc.Server(host, port, credentials, plaintext)
+            if info.grpc:
+                add_WorkerServicer_to_server(GrpcService(store), server.grpc)
+            server.grpc.start()
+            stack.callback(server.stop)
+            public = advertise_host or (_route_to(address) if host in addresses.WILDCARDS else host)
+            self.address = info.address = addresses.join(public, server.port)
+            if "tcp" in offered:
+                tcp = stack.enter_context(contextlib.closing(TcpServer(host, tcp_port, store, credentials)))
+                info.tcp_address = addresses.join(public, tcp.port)
+            if "shm" in offered:
+                info.shm_address = stack.enter_context(contextlib.closing(ShmServer(store, credentials))).name
+            link = self._link = stack.enter_context(contextlib.closing(Link(address, credentials)))
+            path = [str(entry) for entry in sys.path] if search_path is None else search_path
+            pool = self._pool = stack.enter_context(contextlib.closing(Pool(count, store, path, link.report)))
+            info.executors = pool.size
+            link.start(info, pool.obey, pool.reset)
+            stack.callback(link.close)  # first, so that no report tells of the executors' end
+            self._await_registration(address, wait)
+            upkeep = threading.Thread(target=self._keep_up, name="dataset-service-upkeep", daemon=True)
+            upkeep.start()
+            stack.callback(upkeep.join)
+            stack.callback(self._stopped.set)
+            self._resources = stack.pop_all()
+        atexit.register(self.kill)
+
+    def drain(self, seconds: float = DRAIN_SECONDS) -> None:
+        """Takes no more work, serves what it has for up to `seconds`, and stops."""
+        self._link.drain()
+        deadline = time.monotonic() + seconds
+        while (
+            not self._stopped.wait(0.02)
+            and (self._pool.busy or len(self._store))
+            and time.monotonic() < deadline
+        ):
+            pass
+        self.kill()
+
+    def stop(self) -> None:
+        """Stops at once. Its blocks are computed again elsewhere, so no row is lost."""
+        self.kill()
+
+    def kill(self) -> None:
+        """Stops as a crash would: connections break, and nobody is told first."""
+        atexit.unregister(self.kill)
+        self._resources.close()
+
+    def join(self) -> None:
+        """Blocks until the server stops."""
+        self._stopped.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _await_registration(self, address: str, wait: Wait) -> None:
+        def registered() -> None:
+            if not self._link.registered.wait(0.1):
+                raise self._link.error or UnavailableError(f"the dispatcher at {address} (no answer)")
+
+        rpc.retrying(registered, address, wait)
+
+    def _keep_up(self) -> None:
+        while not self._stopped.wait(1):
+            self._pool.stop_aborted()
+            self._store.shrink_if_quiet()
+
+
+def _route_to(address: str) -> str:
+    """This machine's address on the way to the dispatcher. Connecting a datagram socket sends nothing."""
+    try:
+        family, kind, _, _, peer = socket.getaddrinfo(*addresses.split(address), type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(peer)
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise UnavailableError(f"cannot find a route to the dispatcher at {address}: {error}") from error

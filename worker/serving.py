@@ -1,0 +1,200 @@
+"""Serving stored blocks over `shm`, `tcp` and `grpc`."""
+
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+
+import grpc
+import pyarrow as pa
+
+from dataset_core import limits
+from dataset_core.arrays import picks
+from dataset_core.errors import AuthenticationError, UnavailableError, to_failure
+from dataset_core.net import addresses, frames
+from dataset_core.net.rpc import Credentials
+from dataset_core.net.security import REFUSAL, token_matches
+from dataset_core.protos import service_pb2 as pb
+from dataset_core.protos.service_pb2_grpc import WorkerServicer
+from worker.store import Store, Stored
+
+GREETING_SECONDS = 5.0
+SEND_SECONDS = 60.0
+GRPC_FRAME_BYTES = 2 * limits.MIB
+
+_log = logging.getLogger("dataset_service.worker")
+
+
+class _Collector:
+    """A file that keeps what is written to it. Large buffers arrive as views, not copies."""
+
+    closed = False
+
+    def __init__(self) -> None:
+        self.parts: list[memoryview] = []
+
+    def write(self, data: bytes | pa.Buffer) -> None:
+        self.parts.append(memoryview(data).cast("B"))
+
+    def flush(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+@contextlib.contextmanager
+def encode(store: Store, request: pb.FetchRequest) -> Iterator[tuple[pb.FetchHeader, list[memoryview]]]:
+    """The reply: the pieces that are still here, as one Arrow IPC stream. Raises ValueError if malformed."""
+    if request.compression not in ("", *frames.COMPRESSIONS):
+        raise ValueError("unknown compression")
+    with store.pinned(piece.ticket for piece in request.pieces) as blocks:
+        found = [
+            _cut(store, block, piece) for block, piece in zip(blocks, request.pieces, strict=True) if block
+        ]
+        collector = _Collector()
+        if found:
+            options = pa.ipc.IpcWriteOptions(
+                compression=request.compression or None, use_threads=False, allow_64bit=True
+            )
+            sink = pa.BufferedOutputStream(pa.PythonFile(collector, "w"), 256 * 1024)
+            with sink, pa.ipc.new_stream(sink, found[0].schema, options=options) as writer:
+                for batch in found:
+                    writer.write_batch(batch)
+        sizes = [block.size if block else 0 for block in blocks]
+        yield pb.FetchHeader(sizes=sizes, stream_bytes=sum(map(len, collector.parts))), collector.parts
+
+
+def _cut(store: Store, block: Stored, piece: pb.Piece) -> pa.RecordBatch:
+    batch = store.read(block)
+    if not 0 <= piece.start <= piece.stop <= len(batch):
+        raise ValueError("rows out of range")
+    try:
+        return picks.cut(batch, frames.rows_of(piece))
+    except IndexError as error:
+        raise ValueError("rows out of range") from error
+
+
+class GrpcService(WorkerServicer):
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def Fetch(self, request: pb.FetchRequest, context: grpc.ServicerContext) -> Iterator[pb.FetchFrame]:
+        try:
+            with encode(self._store, request) as (header, parts):
+                yield pb.FetchFrame(header=header)
+                for part in parts:
+                    for start in range(0, len(part), GRPC_FRAME_BYTES):
+                        yield pb.FetchFrame(data=bytes(part[start : start + GRPC_FRAME_BYTES]))
+        except ValueError as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+
+class SocketServer:
+    """Accepts connections that present the token, and gives each a thread."""
+
+    def __init__(self, listener: socket.socket, store: Store, credentials: Credentials) -> None:
+        self._listener, self._store, self._token = listener, store, credentials.token
+        self._tls = credentials.tls.context(server=True) if credentials.tls else None
+        self._open: dict[socket.socket, threading.Thread] = {}
+        self._closed = threading.Event()
+        self._acceptor = threading.Thread(target=self._accept, name="dataset-service-accept", daemon=True)
+        self._acceptor.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        frames.hang_up(self._listener)
+        self._listener.close()
+        self._acceptor.join()
+        for connection, thread in list(self._open.items()):
+            frames.hang_up(connection)
+            thread.join()
+
+    def serve(self, connection: socket.socket) -> None:
+        raise NotImplementedError
+
+    def _accept(self) -> None:
+        while not self._closed.is_set():
+            try:
+                connection, _ = self._listener.accept()
+                if len(self._open) >= limits.DATA_CONNECTIONS:
+                    connection.close()
+                    continue
+                connection.settimeout(GREETING_SECONDS)
+                if self._tls:
+                    connection = self._tls.wrap_socket(
+                        connection, server_side=True, do_handshake_on_connect=False
+                    )
+            except OSError:
+                self._closed.wait(0.01)  # out of descriptors, or the peer gave up
+                continue
+            thread = threading.Thread(
+                target=self._run, args=(connection,), name="dataset-service-data", daemon=True
+            )
+            self._open[connection] = thread
+            thread.start()
+
+    def _run(self, connection: socket.socket) -> None:
+        try:
+            greeting = frames.receive(connection, pb.Greeting, 2 * limits.TOKEN_BYTES)
+            if not token_matches(greeting.token, self._token):
+                frames.send(connection, pb.Greeting(failure=to_failure(AuthenticationError(REFUSAL))))
+                return
+            frames.send(connection, pb.Greeting())
+            connection.settimeout(None)
+            self.serve(connection)
+        except (OSError, ValueError) as error:
+            _log.debug("A data connection ended: %s", error)
+        finally:
+            connection.close()
+            del self._open[connection]
+
+
+class TcpServer(SocketServer):
+    def __init__(self, host: str, port: int, store: Store, credentials: Credentials) -> None:
+        try:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            listener = socket.create_server((host, addresses.check_port(port)), family=family, backlog=1024)
+        except OSError as error:
+            raise UnavailableError(
+                f"cannot listen on {addresses.join(host, port)}: {os.strerror(error.errno or 0)}"
+            ) from error
+        self.port: int = listener.getsockname()[1]
+        super().__init__(listener, store, credentials)
+
+    def serve(self, connection: socket.socket) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        while True:
+            request = frames.receive(connection, pb.FetchRequest, limits.FETCH_REQUEST_BYTES)
+            connection.settimeout(SEND_SECONDS)  # a frozen client must not pin blocks for ever
+            with encode(self._store, request) as (header, parts):
+                frames.send(connection, header)
+                for part in parts:
+                    while len(part):
+                        part = part[connection.send(part) :]
+            connection.settimeout(None)
+
+
+class ShmServer(SocketServer):
+    """Passes the store's descriptor, then pins the blocks of each request until the next one."""
+
+    def __init__(self, store: Store, credentials: Credentials) -> None:
+        self.name = f"dataset-service-{secrets.token_hex(12)}"
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind("\0" + self.name)  # the abstract namespace leaves no file behind
+        listener.listen(1024)
+        super().__init__(listener, store, credentials)
+
+    def serve(self, connection: socket.socket) -> None:
+        with open(f"/proc/self/fd/{self._store.fd}", "rb", buffering=0) as read_only:
+            socket.send_fds(connection, [b"."], [read_only.fileno()])
+        request = pb.FetchRequest()
+        while True:
+            with self._store.pinned(piece.ticket for piece in request.pieces) as blocks:
+                if blocks:
+                    sizes = [block.size if block else 0 for block in blocks]
+                    offsets = [block.offset if block else 0 for block in blocks]
+                    frames.send(connection, pb.FetchHeader(sizes=sizes, offsets=offsets))
+                request = frames.receive(connection, pb.FetchRequest, limits.FETCH_REQUEST_BYTES)
