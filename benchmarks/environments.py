@@ -27,8 +27,6 @@ def python_for(environment: str | None, cache: Path) -> Path:
     if not receipt.exists() or receipt.read_text() != wanted:
         print(f"Installing {' '.join(requirements)} in {folder}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        subprocess.run(
-            [python, "-m", "pip", "install", "--quiet", *requirements], check=True, stdout=sys.stderr
-        )
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True, stdout=sys.stderr)
         receipt.write_text(wanted)
     return python

@@ -36,23 +36,17 @@ def prepare(workload: Workload, contender: Contender, cache: Path) -> None:
         folder = input_folder(workload.name, cache, "tfrecord")
         if not folder.exists():
             print(f"Writing {folder}", file=sys.stderr)
-            run_isolated(
-                [python, "-m", "benchmarks.tfrecords", workload.name, cache], _CONVERSION_TIMEOUT_SECONDS
-            )
+            run_isolated([python, "-m", "benchmarks.tfrecords", workload.name, cache], _CONVERSION_TIMEOUT_SECONDS)
 
 
-def run_trial(
-    workload: Workload, contender: Contender, cache: Path, setting: str, seconds: float
-) -> Measurement:
+def run_trial(workload: Workload, contender: Contender, cache: Path, setting: str, seconds: float) -> Measurement:
     """Measure a prepared contender once, in new processes."""
     for path in input_files(workload.name, cache, contender.file_format):
         Path(path).read_bytes()  # Nobody should be the one who pays for a cold page cache.
     python = python_for(contender.environment, cache)
     with tempfile.NamedTemporaryFile("r") as result:
         arguments = [contender.module, workload.name, str(cache), setting, str(seconds), result.name]
-        peak = run_isolated(
-            [python, "-m", "benchmarks.trial", *arguments], seconds + _START_UP_ALLOWANCE_SECONDS
-        )
+        peak = run_isolated([python, "-m", "benchmarks.trial", *arguments], seconds + _START_UP_ALLOWANCE_SECONDS)
         measurement = replace(Measurement(**json.load(result)), peak_memory_bytes=peak)
     print(
         f"{workload.name}, {contender.name} ({setting}): {measurement.rate:,.2f} {workload.unit}",
@@ -75,9 +69,7 @@ def compare(
     workload: Workload, contenders: Sequence[Contender], cache: Path, repeats: int, seconds: float
 ) -> list[Result]:
     """Measure the contenders that run a workload, interleaved, so that drift hits them all alike."""
-    results = [
-        Result(workload, contender) for contender in contenders if workload.name in contender.workloads
-    ]
+    results = [Result(workload, contender) for contender in contenders if workload.name in contender.workloads]
     for result in results:
         prepare(workload, result.contender, cache)
     for _ in range(repeats):
@@ -86,9 +78,7 @@ def compare(
                 continue
             try:
                 result.setting = result.setting or _best_setting(workload, result.contender, cache)
-                result.measurements.append(
-                    run_trial(workload, result.contender, cache, result.setting, seconds)
-                )
+                result.measurements.append(run_trial(workload, result.contender, cache, result.setting, seconds))
             except CommandFailed as error:
                 result.error = str(error)
                 print(error, file=sys.stderr)

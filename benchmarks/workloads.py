@@ -59,9 +59,7 @@ WORKLOADS = {
             "M rows/s",
             4096 / 1e6,
         ),
-        Workload(
-            "tokens", 8, {"tokens": ("int32", (SEQUENCE_LENGTH,))}, "M tokens/s", 8 * SEQUENCE_LENGTH / 1e6
-        ),
+        Workload("tokens", 8, {"tokens": ("int32", (SEQUENCE_LENGTH,))}, "M tokens/s", 8 * SEQUENCE_LENGTH / 1e6),
         Workload("images", 64, {"image": ("uint8", IMAGE_SHAPE), "label": ("int32", ())}, "images/s", 64),
     )
 }

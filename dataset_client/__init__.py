@@ -23,7 +23,7 @@ from dataset_core.errors import (
 )
 from dataset_core.net.security import TLS
 from dataset_core.pipeline import Pipeline
-from dataset_core.readers import from_arrow, from_numpy, range, read_parquet
+from dataset_core.readers import *  # noqa: F403
 
 __all__ = [
     "TLS",

@@ -39,9 +39,7 @@ class Attachment:
     def rows(self) -> float | None:
         """In one epoch of one copy of the stream, if that is known."""
         return (
-            float("inf")
-            if self.outline.root.endless
-            else known_rows(self.outline.root, self.record.description.scans)
+            float("inf") if self.outline.root.endless else known_rows(self.outline.root, self.record.description.scans)
         )
 
     def join_job(self) -> None:
@@ -52,11 +50,7 @@ class Attachment:
             worker_tags=options.worker_tags,
             num_consumers=options.num_consumers or 0,
             cross_trainer_cache=options.trainer_id is not None,
-            batch="any"
-            if options.trainer_id
-            else f"{self.deal.size} ({self.deal.remainder})"
-            if batching
-            else "none",
+            batch="any" if options.trainer_id else f"{self.deal.size} ({self.deal.remainder})" if batching else "none",
             endless=self.outline.root.endless,
         )
         opening = pb.Open(
@@ -75,9 +69,7 @@ class Attachment:
             try:
                 session.await_state(lambda: session.workers, wait, lambda: "a worker on this host")
             except DeadlineError as error:
-                raise ConflictError(
-                    f'target_workers="LOCAL": {error}. Start one here, or use "AUTO".'
-                ) from None
+                raise ConflictError(f'target_workers="LOCAL": {error}. Start one here, or use "AUTO".') from None
         for worker in session.workers.values():
             self.routes.protocols(worker)
 
@@ -87,9 +79,7 @@ class Attachment:
             scan.CopyFrom(described)
             scan.cut.CopyFrom(cut)
         options = self._options
-        own = options.target_workers == "AUTO" and any(
-            "COLOCATED" in map(str.upper, w.tags) for w in self.workers
-        )
+        own = options.target_workers == "AUTO" and any("COLOCATED" in map(str.upper, w.tags) for w in self.workers)
         local = own or options.target_workers == "LOCAL"
         return Reading(
             self.outline,

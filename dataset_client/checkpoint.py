@@ -32,8 +32,7 @@ def save(dataset: pb.Dataset, position: Position) -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "pipeline": _structure(dataset),
         "inputs": [
-            {"fingerprint": scan.fingerprint, "rows": sum(scan.split_rows)}
-            for scan in dataset.description.scans
+            {"fingerprint": scan.fingerprint, "rows": sum(scan.split_rows)} for scan in dataset.description.scans
         ],
         "cuts": [{name: getattr(cut, name) for name in _CUT} for cut in position.cuts],
         "epoch": position.epoch,

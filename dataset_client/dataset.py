@@ -191,6 +191,12 @@ class DataServiceDataset:
             "protocols": attachment.routes.in_use(),
         }
 
+    def to_tf_dataset(self) -> Any:
+        """A `tf.data.Dataset` that reads an epoch each time it is iterated."""
+        from dataset_client.tensorflow import to_tf_dataset  # TensorFlow is optional
+
+        return to_tf_dataset(self)
+
     def close(self) -> None:
         """Closes its iterators and leaves the job. `state_dict` still works."""
         self._closed = True

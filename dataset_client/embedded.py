@@ -57,9 +57,7 @@ class LocalCluster:
             processes.end(self._processes.pop())
 
     def _spawn(self, module: str, flags: list[str], stdout: int | None) -> subprocess.Popen[bytes]:
-        self._processes.append(
-            processes.spawn(module, [*flags, "--exit-with-stdin"], self._environment, stdout=stdout)
-        )
+        self._processes.append(processes.spawn(module, [*flags, "--exit-with-stdin"], self._environment, stdout=stdout))
         return self._processes[-1]
 
     def _check_running(self, running: bool) -> None:

@@ -25,14 +25,11 @@ class Expectations:
         columns: dict[str, ArraySpec] = dict(_leaves(spec))
         for name, dtype in _by_column("output_types", self._types, list(columns)).items():
             if dtype != columns[name].dtype:
-                raise SchemaError(
-                    f"output_types expects {dtype} for column {name!r}, which is {columns[name].dtype}"
-                )
+                raise SchemaError(f"output_types expects {dtype} for column {name!r}, which is {columns[name].dtype}")
         for name, shape in _by_column("output_shapes", self._shapes, list(columns)).items():
             actual = columns[name].shape
             if shape is not None and (
-                len(shape) != len(actual)
-                or any(a not in (None, b) for a, b in zip(shape, actual, strict=True))
+                len(shape) != len(actual) or any(a not in (None, b) for a, b in zip(shape, actual, strict=True))
             ):
                 raise SchemaError(
                     f"output_shapes expects {shape} for column {name!r}, which is {actual}. The first size is "
@@ -42,9 +39,7 @@ class Expectations:
 
 def _leaves(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in tree.items():
-        yield from (
-            _leaves(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + name, value)]
-        )
+        yield from (_leaves(value, f"{prefix}{name}.") if isinstance(value, Mapping) else [(prefix + name, value)])
 
 
 def _parse(option: str, given: Expected, leaf: Callable[[Any], T]) -> dict[str, T] | list[T] | None:
@@ -82,6 +77,4 @@ def _shape(value: Any) -> tuple[int | None, ...] | None:
         return None
     if isinstance(value, str) or not isinstance(value, Sequence):
         raise TypeError(f"each of output_shapes must be a tuple of sizes, got {value!r}")
-    return tuple(
-        None if size in (None, -1) else checks.integer("each size of output_shapes", size) for size in value
-    )
+    return tuple(None if size in (None, -1) else checks.integer("each size of output_shapes", size) for size in value)

@@ -101,7 +101,9 @@ class Fetcher:
         follower = self._follower
         with self._session.lock:
             for worker in errors.keys() & self._session.workers.keys() if not self._stopped.is_set() else ():
-                self.trouble = f"a connection to the worker at {self._session.workers[worker].address} ({errors[worker]})"
+                self.trouble = (
+                    f"a connection to the worker at {self._session.workers[worker].address} ({errors[worker]})"
+                )
                 _log.info("No %s", self.trouble)
                 follower.cannot_reach(worker)
             follower.lost(lost)

@@ -17,7 +17,8 @@ from dataset_core.order.chunks import Chunk
 from dataset_core.order.cursor import Counted
 from dataset_core.protos import service_pb2 as pb
 
-BLOCKS_PER_EXECUTOR = 4
+BLOCKS_PER_EXECUTOR = 8
+BYTES_PER_EXECUTOR = 64 * MIB
 SMALL_BLOCKS = 64  # are wanted ahead as long as together they hold under SMALL_BYTES
 SMALL_BYTES = 16 * MIB
 MOST_BLOCKS = 16_384
@@ -112,9 +113,7 @@ class Follower:
         def failure() -> pb.Failure | None:
             return next((each.failure for each in known() if each.HasField("failure")), None)
 
-        self._await(
-            blocks, lambda: all(map(self._locations.__contains__, keys)) or (self._failed and failure())
-        )
+        self._await(blocks, lambda: all(map(self._locations.__contains__, keys)) or (self._failed and failure()))
         if len(outcomes := known()) < len(keys):  # one failure fails a window, so the rest is not awaited
             raise from_failure(failure() or pb.Failure())
         self._passed.update(blocks)
@@ -149,16 +148,12 @@ class Follower:
         if self.closed:
             raise DataServiceError("the iterator was closed")
         keys = [counted.block.key for counted in blocks]
-        self._await(
-            [counted.block for counted in blocks], lambda: any(map(self._locations.__contains__, keys))
-        )
+        self._await([counted.block for counted in blocks], lambda: any(map(self._locations.__contains__, keys)))
         found = [self._locations.get(key) for key in keys]
         for (_, old), location in zip(blocks, found, strict=True):
             new = location.outcome if location else old
             if new is not old and (new.rows, new.digest) != (old.rows, old.digest):
-                raise (
-                    from_failure(new.failure) if new.HasField("failure") else changed_rows(old.rows, new.rows)
-                )
+                raise (from_failure(new.failure) if new.HasField("failure") else changed_rows(old.rows, new.rows))
         return found
 
     def lost(self, locations: Iterable[pb.Location]) -> None:
@@ -172,9 +167,7 @@ class Follower:
         """Asks for other workers, for longer each time that this one fails."""
         if self._shunned_until.get(worker, 0) <= self._chunks:
             self._misses[worker] += 1
-        self._shunned_until = {
-            w: until for w, until in self._shunned_until.items() if w in self._link.workers
-        }
+        self._shunned_until = {w: until for w, until in self._shunned_until.items() if w in self._link.workers}
         self._shunned_until[worker] = self._chunks + 64 * 8 ** self._misses[worker]
 
     def fetched(self, chunk: Chunk) -> None:
@@ -196,13 +189,11 @@ class Follower:
                 self._awaited -= Counter(blocks)
 
     def _in_use(self) -> list[BlockId]:
-        return [
-            counted.block for chunk in self._in_flight for counted, _ in chunk.pieces
-        ] + self.chunker.in_use()
+        return [counted.block for chunk in self._in_flight for counted, _ in chunk.pieces] + self.chunker.in_use()
 
     def _release_if_due(self) -> None:
-        """A demand goes out for each quarter of the wanted blocks that is used up, not for each block."""
-        due = max(1, len(self._wanted) // 4)
+        """A demand goes out for each third of the wanted blocks that is used up, not for each block."""
+        due = max(1, len(self._wanted) // 3)
         if len(self._passed) >= due and len(self._passed.difference(self._in_use())) >= due:
             self._link.changed(self)
 
@@ -211,7 +202,8 @@ class Follower:
         workers, scans = self._link.workers.values(), self.reading.scans
         executors, room = sum(w.executors for w in workers), sum(w.store_bytes for w in workers) / 2
         window = self._window * (max(1, len(workers)) if self.reading.copies else 1)
-        each = BLOCKS_PER_EXECUTOR
+        largest = max(info.cut.block_rows * info.expansion * info.row_bytes for info in scans)
+        each = int(max(3, min(BLOCKS_PER_EXECUTOR, BYTES_PER_EXECUTOR / max(1, largest))))
         for info, parts in zip(scans, self.chunker.context.parts, strict=True):
             if info.cut.sequential and not info.cut.window_blocks and len(parts) > 1:
                 each = max(each, parts[0])  # an executor is of most use on a split of its own

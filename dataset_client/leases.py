@@ -10,14 +10,10 @@ from dataset_core.seeds import derive
 
 
 class Leases:
-    def __init__(
-        self, reading: Reading, chunker: Chunker, ask: Callable[[Callable[[], object]], None]
-    ) -> None:
+    def __init__(self, reading: Reading, chunker: Chunker, ask: Callable[[Callable[[], object]], None]) -> None:
         self._reading, self._chunker, self._deal, self._ask = reading, chunker, reading.deal, ask
         origin = derive(json.dumps(reading.start, sort_keys=True))
-        terms = (
-            f"batches of {self._deal.size} ({self._deal.remainder}) from row {self._chunker.row} [{origin:x}]"
-        )
+        terms = f"batches of {self._deal.size} ({self._deal.remainder}) from row {self._chunker.row} [{origin:x}]"
         self.request = pb.LeaseRequest(group=reading.lease_group or "", terms=terms, anchor=self._anchor())
         self.answer: pb.Lease | None = None
         self.contiguous = True  # whether it has had every row so far
@@ -67,12 +63,8 @@ class Leases:
         scans = self._reading.scans
         most: float = self._chunker.chunk_steps
         if self._reading.local:  # a block that two hosts' leases share is computed on both
-            most = max(
-                info.cut.block_rows * info.expansion * max(16, 4 * info.cut.window_blocks) for info in scans
-            )
+            most = max(info.cut.block_rows * info.expansion * max(16, 4 * info.cut.window_blocks) for info in scans)
             most /= self._deal.size
         if not (self._reading.outline.root.endless or self.request.group):
-            most = min(
-                most, sum(sum(info.split_rows) * info.expansion for info in scans) / self._deal.size / 32
-            )
+            most = min(most, sum(sum(info.split_rows) * info.expansion for info in scans) / self._deal.size / 32)
         return max(1, int(most))

@@ -87,9 +87,7 @@ class Options:
             if checks.integer("consumer_index", index) >= checks.integer("num_consumers", count, 1):
                 raise ValueError(f"consumer_index must be below num_consumers={count}, got {index}")
             if self.target_workers == "LOCAL":
-                raise ValueError(
-                    'coordinated consumers read the same blocks, so target_workers cannot be "LOCAL"'
-                )
+                raise ValueError('coordinated consumers read the same blocks, so target_workers cannot be "LOCAL"')
             if self.trainer_id:
                 raise ValueError("cross_trainer_cache_options cannot be combined with num_consumers")
         if self.job_name is None and (count or self.trainer_id):
@@ -118,9 +116,7 @@ def parse(
     timeout: float,
 ) -> Options:
     if not isinstance(processing_mode, ShardingPolicy):
-        processing_mode = _MODES[
-            checks.choice("processing_mode, if not a ShardingPolicy,", processing_mode, _MODES)
-        ]
+        processing_mode = _MODES[checks.choice("processing_mode, if not a ShardingPolicy,", processing_mode, _MODES)]
     cache = cross_trainer_cache_options
     if cache is not None and not isinstance(cache, CrossTrainerCache):
         cache = CrossTrainerCache(cache)

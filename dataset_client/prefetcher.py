@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from dataset_client.fetcher import Fetcher
 from dataset_client.follower import Follower
 from dataset_client.routes import Routes
@@ -60,6 +62,8 @@ class Prefetcher:
         self.finished = False
         self.most_outstanding = 0
         self._began = time.monotonic()
+        # Having freed one large block, glibc stops returning each index array's pages to the system.
+        np.empty(16 * MIB, np.uint8)
         self._changed, self._planning = threading.Condition(), threading.Lock()
         self._slots: deque[_Slot] = deque()
         self._ahead = cap or FEWEST_AHEAD
@@ -151,9 +155,7 @@ class Prefetcher:
             wait.check(self._cause())
         self.follower.stats.wait_seconds += time.monotonic() - began
         if self._cap is None and self._slots and self.chunk:
-            self._ahead = max(
-                2, min(self._ahead + 1, MOST_AHEAD, BUDGET_BYTES // max(1, self._slots[0].size))
-            )
+            self._ahead = max(2, min(self._ahead + 1, MOST_AHEAD, BUDGET_BYTES // max(1, self._slots[0].size)))
 
     def _cause(self) -> str:
         session = self._session

@@ -25,9 +25,7 @@ def gather(
     if checks.integer("index", index) >= checks.integer("size", size, 1):
         raise ValueError(f"index must be below size={size}, got {index}")
     if named_service(service) is None:
-        raise ValueError(
-            "hosts meet at a dispatcher that all can reach: pass service= or set DATASET_SERVICE_ADDRESS"
-        )
+        raise ValueError("hosts meet at a dispatcher that all can reach: pass service= or set DATASET_SERVICE_ADDRESS")
     request = pb.GatherRequest(
         name=checks.text("name", name),
         index=index,

@@ -23,9 +23,7 @@ class _Route:
 
 
 class Routes:
-    def __init__(
-        self, credentials: rpc.Credentials, host: str, protocol: str | None, compression: str | None
-    ) -> None:
+    def __init__(self, credentials: rpc.Credentials, host: str, protocol: str | None, compression: str | None) -> None:
         self._credentials, self._host = credentials, host
         self._protocol, self._compression = protocol, compression or ""
         self._lock = threading.RLock()
@@ -59,9 +57,7 @@ class Routes:
                     transport.interrupt()
                 while route.idle:
                     route.idle.pop().close()
-            self._routes = {
-                worker: self._routes.get(worker) or _Route(info) for worker, info in workers.items()
-            }
+            self._routes = {worker: self._routes.get(worker) or _Route(info) for worker, info in workers.items()}
 
     def borrow(self, worker: str) -> Transport:
         with self._lock:

@@ -110,9 +110,7 @@ class Session:
                 refresh = period is not None and time.monotonic() >= refreshed + period
                 refreshed, bye = time.monotonic() if refresh else refreshed, self._closing
                 dirty, self._dirty = self._dirty, {}
-                message = pb.ClientMessage(
-                    demands=[each.demand() for each in dirty], refresh=refresh, bye=bye
-                )
+                message = pb.ClientMessage(demands=[each.demand() for each in dirty], refresh=refresh, bye=bye)
             yield message
 
     def _run(self) -> None:
@@ -142,9 +140,7 @@ class Session:
         with self.lock:
             self._dirty.update(dict.fromkeys([*self._closed_lately, *self._followers.values()]))
         try:
-            for update in connection.stub.Read(
-                self._outgoing(self._stream), metadata=connection.credentials.metadata
-            ):
+            for update in connection.stub.Read(self._outgoing(self._stream), metadata=connection.credentials.metadata):
                 self._hear(update)
         except grpc.RpcError as error:
             raise rpc.translate(error, connection.peer) from None

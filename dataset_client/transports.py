@@ -91,10 +91,7 @@ class ShmTransport(_SocketTransport):
                 self._blocks[ticket] = known[ticket]
             elif size:
                 self._blocks[ticket] = pa.ipc.open_stream(self._memory.slice(offset, size)).read_next_batch()
-        return [
-            picks.cut(self._blocks[ticket], rows) if ticket in self._blocks else None
-            for ticket, rows in wanted
-        ]
+        return [picks.cut(self._blocks[ticket], rows) if ticket in self._blocks else None for ticket, rows in wanted]
 
     def release(self) -> None:
         frames.send(self._socket, pb.FetchRequest())
@@ -108,9 +105,7 @@ class TcpTransport(_SocketTransport):
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if tls := credentials.tls:
-                connection = tls.context(server=False).wrap_socket(
-                    connection, server_hostname=tls.server_name or host
-                )
+                connection = tls.context(server=False).wrap_socket(connection, server_hostname=tls.server_name or host)
             super().__init__(connection, credentials.token)
         except BaseException:
             connection.close()

@@ -31,21 +31,15 @@ class BatchMaker:
 
     def __post_init__(self) -> None:
         if self.deal.remainder == "pad" and VALID in self.schema.names:
-            raise SchemaError(
-                f'remainder="pad" adds the column {VALID!r}, which exists already; rename yours'
-            )
+            raise SchemaError(f'remainder="pad" adds the column {VALID!r}, which exists already; rename yours')
 
     @property
     def output_schema(self) -> pa.Schema:
-        return (
-            self.schema.append(pa.field(VALID, pa.bool_())) if self.deal.remainder == "pad" else self.schema
-        )
+        return self.schema.append(pa.field(VALID, pa.bool_())) if self.deal.remainder == "pad" else self.schema
 
     def element_spec(self, always_full: bool) -> dict[str, Spec]:
         size = self.deal.size if always_full or self.deal.remainder != "keep" else None
-        return {
-            field.name: spec_of(field.type, (size,) if self.batched else ()) for field in self.output_schema
-        }
+        return {field.name: spec_of(field.type, (size,) if self.batched else ()) for field in self.output_schema}
 
     def gather(self, chunk: Chunk, pieces: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
         """The chunk's rows, padded if need be, in new memory."""
@@ -72,9 +66,7 @@ class BatchMaker:
         return iter([columns] if len(rows) <= size else _split(columns, size))
 
     def _blank(self, count: int) -> pa.RecordBatch:
-        return pa.RecordBatch.from_arrays(
-            [blank(kind, count) for kind in self.schema.types], schema=self.schema
-        )
+        return pa.RecordBatch.from_arrays([blank(kind, count) for kind in self.schema.types], schema=self.schema)
 
 
 def _only_row(batch: pa.RecordBatch) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 import struct
 from typing import NamedTuple
 
+from dataset_core.limits import MIB
+
 _KEY = struct.Struct("<HIQIQ")
 
 
@@ -32,3 +34,11 @@ def count_parts(split_rows: int, block_rows: int) -> int:
 def part_rows(split_rows: int, block_rows: int, part: int) -> range:
     last = part + 1 >= count_parts(split_rows, block_rows)
     return range(part * block_rows, split_rows if last else (part + 1) * block_rows)
+
+
+def handy_rows(row_bytes: float) -> float:
+    """How many rows to handle at once: few enough to stay in cache, and enough to outweigh a message.
+
+    Large rows are only ever copied, at several GB/s, so it takes more of their bytes to do that.
+    """
+    return max(8 * MIB, min(256 * row_bytes, 32 * MIB)) / max(1.0, row_bytes)

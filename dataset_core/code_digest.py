@@ -53,9 +53,7 @@ class _CodeDigest:
             names = sorted(_names(value.__code__))
             used = [value.__globals__[name] for name in names if name in value.__globals__]
             modules = [vars(m) for m in used + _captured(value) if isinstance(m, types.ModuleType)]
-            used += [
-                m[name] for m in modules if is_own_file(m.get("__file__")) for name in names if name in m
-            ]
+            used += [m[name] for m in modules if is_own_file(m.get("__file__")) for name in names if name in m]
             return [value.__code__, value.__defaults__, value.__kwdefaults__, *_captured(value), *used]
         if isinstance(value, type):
             if not is_own_file(getattr(sys.modules.get(value.__module__), "__file__", "")):

@@ -77,9 +77,7 @@ class Pipeline:
             raise ValueError(f"fraction must lie between 0 and 1, got {fraction!r}")
         # Without its own salt, a second split on the same key would repeat the first.
         earlier = sum(isinstance(stage, HashFilter) for stage in self.plan.scans[0].stages)
-        side = HashFilter(
-            checks.text("key", key), float(fraction), derive(checks.integer("seed", seed), earlier), True
-        )
+        side = HashFilter(checks.text("key", key), float(fraction), derive(checks.integer("seed", seed), earlier), True)
         return self._then(side), self._then(replace(side, below=False))
 
     def shuffle(self, seed: int = 0, *, window_rows: int | None = None) -> "Pipeline":
@@ -103,9 +101,7 @@ class Pipeline:
         """Drops up to `budget` rows an epoch on which any function raises; one more is an error."""
         return self._outline(skip_budget=checks.integer("budget", budget))
 
-    def batch(
-        self, n: int | None = None, remainder: str = "keep", *, global_size: int | None = None
-    ) -> "Pipeline":
+    def batch(self, n: int | None = None, remainder: str = "keep", *, global_size: int | None = None) -> "Pipeline":
         """Batches of `n` rows for each consumer, or of `global_size` for all together.
 
         The last, short batch is kept, dropped, or padded; "pad" adds a boolean column `_valid`.
@@ -171,11 +167,7 @@ class Pipeline:
             return inner, replace(rows, stop=edge) if node.op == "take" else replace(rows, start=edge)
 
         root, narrow = absorb(self.plan.outline.root)
-        return (
-            None
-            if root.uses("take", "skip")
-            else Pipeline(Plan((narrow,), replace(self.plan.outline, root=root)))
-        )
+        return None if root.uses("take", "skip") else Pipeline(Plan((narrow,), replace(self.plan.outline, root=root)))
 
     def _then(self, stage: Stage) -> "Pipeline":
         """Adds a block stage, moving it ahead of the stream stages where the result is the same."""

@@ -14,10 +14,10 @@ from dataset_core.sources.files import FileSet, PathArg
 from dataset_core.sources.memory import RangeSource, TableSource
 from dataset_core.sources.parquet import ParquetSource
 
+__all__ = ["from_arrow", "from_numpy", "range", "read_parquet"]
 
-def read_parquet(
-    paths: PathArg, columns: str | Iterable[str] | None = None, *, filesystem: Any = None
-) -> Pipeline:
+
+def read_parquet(paths: PathArg, columns: str | Iterable[str] | None = None, *, filesystem: Any = None) -> Pipeline:
     """Reads a file, a folder, a glob, or a list of those. Only `columns` are decoded."""
     names = None if columns is None else checks.names("columns", columns)
     if names == ():

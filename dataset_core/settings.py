@@ -1,12 +1,13 @@
 """Settings that come from the environment, and command-line flags that fall back to it."""
 
 import argparse
+import contextlib
 import logging
 import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,7 @@ PREFIX = "DATASET_SERVICE_"
 def host_id() -> str:
     """The same for all processes and containers of one machine."""
     boot = Path("/proc/sys/kernel/random/boot_id")
-    return os.environ.get(f"{PREFIX}HOST_ID") or (
-        boot.read_text().strip() if boot.exists() else socket.gethostname()
-    )
+    return os.environ.get(f"{PREFIX}HOST_ID") or (boot.read_text().strip() if boot.exists() else socket.gethostname())
 
 
 def comma_list(text: str) -> list[str]:
@@ -60,13 +59,16 @@ class Parser(argparse.ArgumentParser):
         required = options.pop("required", False) and not given
         self.add_argument(flag, default=given or default, help=help, required=required, **options)
 
-    def server_settings(self, port: int) -> None:
-        self.setting("--host", "interface to listen on", "127.0.0.1")
-        self.setting("--port", "gRPC port; 0 picks a free one", port, type=int)
+    def tls_settings(self) -> None:
         self.setting("--tls-cert", "PEM certificate chain; turns TLS on")
         self.setting("--tls-key", "PEM private key")
         self.setting("--tls-ca", "PEM certificates that peers are verified against")
         self.setting("--tls-server-name", "name expected in servers' certificates, if not their address")
+
+    def server_settings(self, port: int) -> None:
+        self.setting("--host", "interface to listen on", "127.0.0.1")
+        self.setting("--port", "gRPC port; 0 picks a free one", port, type=int)
+        self.tls_settings()
         self.setting("--tls-mutual", "require a certificate from every client", False)
         self.setting("--plaintext", "allow listening beyond loopback without TLS", False)
         self.setting("--log-level", "debug, info, warning or error", "info", type=str.upper)
@@ -74,13 +76,26 @@ class Parser(argparse.ArgumentParser):
 
 
 def tls_of(flags: argparse.Namespace) -> TLS | None:
-    if not (flags.tls_cert or flags.tls_key or flags.tls_ca or flags.tls_mutual):
+    mutual = getattr(flags, "tls_mutual", False)  # only servers have it
+    if not (flags.tls_cert or flags.tls_key or flags.tls_ca or mutual):
         return None
-    return TLS(flags.tls_ca, flags.tls_cert, flags.tls_key, flags.tls_server_name, flags.tls_mutual)
+    return TLS(flags.tls_ca, flags.tls_cert, flags.tls_key, flags.tls_server_name, mutual)
 
 
 class Terminated(BaseException):
     """SIGTERM or SIGINT, raised in the main thread."""
+
+
+@contextlib.contextmanager
+def errors_as_one_line(parser: Parser) -> Iterator[None]:
+    try:
+        yield
+    except Terminated:
+        pass
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (DataServiceError, ValueError) as error:
+        sys.exit(f"{parser.prog}: {error}")
 
 
 def run_command(parser: Parser, serve: Callable[[argparse.Namespace], None]) -> None:
@@ -92,14 +107,8 @@ def run_command(parser: Parser, serve: Callable[[argparse.Namespace], None]) -> 
     flags = parser.parse_args()
     if flags.exit_with_stdin:
         exit_with_stdin()
-    try:
-        logging.basicConfig(
-            level=flags.log_level, format=f"%(asctime)s {parser.prog} %(levelname)s %(message)s"
-        )
+    with errors_as_one_line(parser):
+        logging.basicConfig(level=flags.log_level, format=f"%(asctime)s {parser.prog} %(levelname)s %(message)s")
         signal.signal(signal.SIGTERM, terminate)
         signal.signal(signal.SIGINT, terminate)
         serve(flags)
-    except Terminated:
-        pass
-    except (DataServiceError, ValueError) as error:
-        sys.exit(f"{parser.prog}: {error}")

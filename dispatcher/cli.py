@@ -8,17 +8,11 @@ from dispatcher.state import WORKER_TIMEOUT_SECONDS
 
 
 def main() -> None:
-    parser = settings.Parser(
-        prog="dataset-dispatcher", description="Runs the dispatcher of a dataset-service cluster."
-    )
+    parser = settings.Parser(prog="dataset-dispatcher", description="Runs the dispatcher of a dataset-service cluster.")
     parser.server_settings(port=5050)
     parser.setting("--work-dir", "folder for state that survives a restart")
-    parser.setting(
-        "--worker-addresses", "roster for static sharding: HOST[:PORT],...", type=settings.comma_list
-    )
-    parser.setting(
-        "--worker-timeout", "seconds of silence that lose a worker", WORKER_TIMEOUT_SECONDS, type=float
-    )
+    parser.setting("--worker-addresses", "roster for static sharding: HOST[:PORT],...", type=settings.comma_list)
+    parser.setting("--worker-timeout", "seconds of silence that lose a worker", WORKER_TIMEOUT_SECONDS, type=float)
     settings.run_command(parser, _serve)
 
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from dispatcher.datasets import Registered
     from dispatcher.ledger import Entry
 
-MOST_QUEUED = 8
+MOST_QUEUED = 32
 
 
 @dataclass(eq=False)

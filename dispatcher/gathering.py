@@ -31,9 +31,7 @@ class Gatherings:
 
     def join(self, call: pb.GatherRequest, now: float) -> Round:
         if len(call.payload) > limits.GATHER_PAYLOAD_BYTES:
-            raise LimitError(
-                f"a payload of {len(call.payload):,} bytes is over {limits.GATHER_PAYLOAD_BYTES:,}"
-            )
+            raise LimitError(f"a payload of {len(call.payload):,} bytes is over {limits.GATHER_PAYLOAD_BYTES:,}")
         if not 0 <= call.index < call.size:
             raise ConflictError(f"index {call.index} is not among {call.size} hosts")
         round = self._rounds.get(call.name)
@@ -44,9 +42,7 @@ class Gatherings:
             round = self._rounds[call.name] = Round(call.size, now + call.timeout_seconds)
             rival = None
         if rival:
-            round.error = ConflictError(
-                f"in {call.name!r}, {rival.host} and {call.host} both claim index {call.index}"
-            )
+            round.error = ConflictError(f"in {call.name!r}, {rival.host} and {call.host} both claim index {call.index}")
         elif call.size != round.size and not round.error:
             first = next(iter(round.calls.values()))
             round.error = ConflictError(

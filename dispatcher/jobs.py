@@ -69,9 +69,7 @@ class Job:
         self.totals = pb.JobStatus(uid=uid, name=name, settings=settings)
         self._static: Callable[[BlockId], Worker | None] | None = None
         if settings.processing_mode in placement.STATIC:
-            self._static = placement.static_owner(
-                settings.processing_mode, dataset.record.description.scans, roster
-            )
+            self._static = placement.static_owner(settings.processing_mode, dataset.record.description.scans, roster)
 
     @property
     def leases(self) -> bool:
@@ -101,9 +99,7 @@ class Job:
         reading.ledger.want(reading.reader, demand)
         for first, end in demand.rounds.items():
             if iteration.rounds.setdefault(first, end) != end:
-                raise ConflictError(
-                    "the dispatcher restarted while consumers disagreed on the number of workers"
-                )
+                raise ConflictError("the dispatcher restarted while consumers disagreed on the number of workers")
         reading.round_wanted = demand.round_wanted if demand.HasField("round_wanted") else None
         self.answer_round(reading)
         if demand.HasField("lease"):
@@ -174,9 +170,7 @@ class Job:
 
     def _answer_lease(self, book: Book, member: str) -> None:
         # Rows that an absent client holds may yet come back, so nobody is told that all is done.
-        holders = (
-            self.clients.get(name.partition("/")[0]) for name, held in book.members.items() if held.spans
-        )
+        holders = (self.clients.get(name.partition("/")[0]) for name, held in book.members.items() if held.spans)
         lease = book.answer(member, may_end=all(not each or each.absent_until is None for each in holders))
         client, _, number = member.partition("/")
         if lease and lease.serial:

@@ -29,9 +29,7 @@ class Journal:
         self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version not in (0, FORMAT_VERSION):
-            raise sqlite3.Error(
-                f"it has format version {version} and this release reads {FORMAT_VERSION}; upgrade"
-            )
+            raise sqlite3.Error(f"it has format version {version} and this release reads {FORMAT_VERSION}; upgrade")
         self._db.executescript(
             f"""
             PRAGMA auto_vacuum = FULL;

@@ -49,9 +49,7 @@ class Book:
             name: Member(**{**member, "spans": [Span(**span) for span in member["spans"]]})
             for name, member in fields["members"].items()
         }
-        return cls(
-            **{**fields, "returned": [Span(**span) for span in fields["returned"]], "members": members}
-        )
+        return cls(**{**fields, "returned": [Span(**span) for span in fields["returned"]], "members": members})
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)

@@ -77,9 +77,7 @@ class Pace:
 
     def add(self, seconds: Sequence[float], turnaround: float) -> None:
         self._recent.append((sum(seconds[:1]), sum(seconds[1:]), turnaround))
-        self.reading, self.working, self.turnaround = map(
-            statistics.median_low, zip(*self._recent, strict=True)
-        )
+        self.reading, self.working, self.turnaround = map(statistics.median_low, zip(*self._recent, strict=True))
         self.known = True
 
 
@@ -101,9 +99,7 @@ class Ledger:
         self.readers: set[Reader] = set()
         self.pace = Pace()
         self.mean_size = 0.0
-        self.positions: dict[
-            tuple[int, ...], dict[Slot, int]
-        ] = {}  # each open split's next part, by executor
+        self.positions: dict[tuple[int, ...], dict[Slot, int]] = {}  # each open split's next part, by executor
         self.benched: dict[Slot, float] = {}  # executors that lost a race, and until when
 
     def want(self, reader: Reader, demand: pb.Demand) -> None:
@@ -160,9 +156,7 @@ class Ledger:
             entry.home, entry.size = worker, outcome.bytes
             worker.held[entry] = None
             worker.held_bytes += entry.size
-        self._publish(
-            entry, pb.Location(key=entry.key, worker=worker.id, ticket=attempt.ticket, outcome=outcome)
-        )
+        self._publish(entry, pb.Location(key=entry.key, worker=worker.id, ticket=attempt.ticket, outcome=outcome))
 
     def fail(self, entry: Entry, failure: pb.Failure) -> None:
         self._cancel(entry)

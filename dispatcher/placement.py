@@ -77,9 +77,7 @@ def static_owner(
             f"ShardingPolicy.{name} needs a roster: start the dispatcher with --worker-addresses, or use DYNAMIC"
         )
     files = [len(set(scan.split_files)) for scan in scans]
-    if mode == pb.FILE and any(
-        count < size and scan.split_rows for count, scan in zip(files, scans, strict=True)
-    ):
+    if mode == pb.FILE and any(count < size and scan.split_rows for count, scan in zip(files, scans, strict=True)):
         raise ConflictError(
             f"ShardingPolicy.FILE needs a file for each of the roster's {size} workers, and the source has "
             f"{min(files)}. Use FILE_OR_DATA or DATA."

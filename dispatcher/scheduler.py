@@ -13,7 +13,7 @@ from dispatcher.datasets import Registered
 from dispatcher.ledger import Entry, Ledger
 from dispatcher.outbox import Outbox
 
-QUEUED_SECONDS = 0.03  # of work for each executor, to hide the time that messages take
+QUEUED_SECONDS = 0.05  # of work for each executor, to hide the time that messages take
 STRAGGLER_SECONDS = 0.5
 STRAGGLER_FACTOR = 4
 FIRST_STRAGGLER_SECONDS = 10.0  # before any block has shown how long one takes
@@ -86,10 +86,7 @@ class Scheduler:
     def _allowed(self, ledger: Ledger) -> Callable[[Slot], bool]:
         avoided, eligible, benched = self._avoided(ledger), ledger.policy.eligible, ledger.benched
         return lambda slot: (
-            slot.worker.usable
-            and slot not in benched
-            and slot.worker.id not in avoided
-            and eligible(slot.worker)
+            slot.worker.usable and slot not in benched and slot.worker.id not in avoided and eligible(slot.worker)
         )
 
     def _fill(self, ledger: Ledger, now: float) -> Iterator[bool]:
@@ -149,9 +146,7 @@ class Scheduler:
 
     def _fits(self, entry: Entry, depth: int) -> Callable[[Slot], bool]:
         size, urgent = self._estimate(entry), entry.awaited
-        return lambda slot: (
-            len(slot.queue) < depth and (slot.worker.has_room(size) or (urgent and not slot.queue))
-        )
+        return lambda slot: len(slot.queue) < depth and (slot.worker.has_room(size) or (urgent and not slot.queue))
 
     def _owners_slots(self, entry: Entry, allowed: Callable[[Slot], bool]) -> list[Slot]:
         owner = entry.ledger.policy.owner(entry.block)
@@ -182,9 +177,7 @@ class Scheduler:
         attempt = self._cluster.start(slot, entry, now, self._estimate(entry))
         entry.attempts.append(attempt)
         ledger.missing.pop(entry, None)
-        self._make_room(
-            worker, worker.reserved_bytes, (lambda other: not other.in_use) if entry.awaited else None
-        )
+        self._make_room(worker, worker.reserved_bytes, (lambda other: not other.in_use) if entry.awaited else None)
         assignment = self._order(attempt, ledger.dataset)
         assignment.key, assignment.block_rows = entry.key, cut.block_rows
 

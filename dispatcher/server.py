@@ -49,9 +49,7 @@ class DispatchServer:
         state = State(secrets.randbits(62), roster, checks.seconds("worker_timeout", worker_timeout))
         credentials = rpc.Credentials.of(token, tls)
         with contextlib.ExitStack() as stack:
-            journal = (
-                None if work_dir is None else stack.enter_context(contextlib.closing(Journal(Path(work_dir))))
-            )
+            journal = None if work_dir is None else stack.enter_context(contextlib.closing(Journal(Path(work_dir))))
             if journal:
                 state.restore(journal.load())
             server = rpc.Server(host, port, credentials, plaintext)

@@ -51,9 +51,7 @@ class Service(DispatcherServicer):
                 if self._journal and outbox.records:
                     self._journal.commit(outbox.records)
             except sqlite3.Error as error:
-                self.error = UnavailableError(
-                    f"the dispatcher cannot write its state and has stopped: {error}"
-                )
+                self.error = UnavailableError(f"the dispatcher cannot write its state and has stopped: {error}")
                 _log.error("%s", self.error)
                 self.halt()
                 self._check_running()
@@ -66,9 +64,7 @@ class Service(DispatcherServicer):
     def wait_for(self, condition: Callable[[pb.Status], object], timeout: float) -> pb.Status:
         with self._lock:
             if not self._lock.wait_for(lambda: condition(status.snapshot(self._state)), timeout):
-                raise DeadlineError(
-                    f"after {timeout:g} s the status is still\n{status.snapshot(self._state)}"
-                )
+                raise DeadlineError(f"after {timeout:g} s the status is still\n{status.snapshot(self._state)}")
             return status.snapshot(self._state)
 
     def _check_running(self) -> None:
@@ -84,9 +80,7 @@ class Service(DispatcherServicer):
         except DataServiceError as error:
             rpc.refuse(context, error)
 
-    def _await(
-        self, done: Callable[[], object], context: grpc.ServicerContext, seconds: float | None
-    ) -> None:
+    def _await(self, done: Callable[[], object], context: grpc.ServicerContext, seconds: float | None) -> None:
         with self._lock:
             self._lock.wait_for(lambda: done() or self.halted.is_set() or not context.is_active(), seconds)
             self._check_running()
@@ -128,9 +122,7 @@ class Service(DispatcherServicer):
                 raise round.error or UnavailableError("the call was cancelled")
             return pb.GatherReply(payloads=round.payloads)
 
-    def Work(
-        self, request_iterator: Iterator[pb.WorkerMessage], context: grpc.ServicerContext
-    ) -> Iterator[pb.Orders]:
+    def Work(self, request_iterator: Iterator[pb.WorkerMessage], context: grpc.ServicerContext) -> Iterator[pb.Orders]:
         state, hello = self._state, next(request_iterator, pb.WorkerMessage()).hello
         if not hello.id:
             return

@@ -63,9 +63,7 @@ class State:
             elif kind == "job":
                 fields = json.loads(value)
                 settings = pb.JobSettings.FromString(bytes.fromhex(fields["settings"]))
-                job = jobs[key] = self._new_job(
-                    key, fields["name"], self.datasets.by_uid[fields["dataset"]], settings
-                )
+                job = jobs[key] = self._new_job(key, fields["name"], self.datasets.by_uid[fields["dataset"]], settings)
                 for client, zone in fields["clients"].items():
                     job.clients[client] = self.clients[client] = Client(client, job, zone, RESTART_SECONDS)
             else:
@@ -83,9 +81,7 @@ class State:
         self.now = now
         for worker in [w for w in self.cluster.workers.values() if now - w.heard > self._worker_timeout]:
             self.worker_left(worker.id, f"silent for {self._worker_timeout:g} s")
-        for client in [
-            c for c in self.clients.values() if c.absent_until is not None and c.absent_until <= now
-        ]:
+        for client in [c for c in self.clients.values() if c.absent_until is not None and c.absent_until <= now]:
             self._remove_client(client)
         for ledger in self._ledgers():
             self._scheduler.race_stragglers(ledger, now)
@@ -219,9 +215,7 @@ class State:
             client.needs_workers = False
             eligible = placement.eligibility(client.job.settings, client.zone)
             update.workers.SetInParent()
-            update.workers.workers.extend(
-                worker.info for worker in self.cluster.workers.values() if eligible(worker)
-            )
+            update.workers.workers.extend(worker.info for worker in self.cluster.workers.values() if eligible(worker))
         return update
 
     def _send_workers(self, client: Client) -> None:
@@ -242,22 +236,16 @@ class State:
         if job:
             job.check_joiner(dataset, settings)
         elif len(self.jobs) >= limits.OPEN_JOBS:
-            raise LimitError(
-                f"the dispatcher has its limit of {limits.OPEN_JOBS} open jobs; close unused datasets"
-            )
+            raise LimitError(f"the dispatcher has its limit of {limits.OPEN_JOBS} open jobs; close unused datasets")
         else:
             job = self._new_job(request.client, name, dataset, settings)
         zone = placement.zone_of(settings, request.host, not name, self.cluster.workers.values())
-        client = job.clients[request.client] = self.clients[request.client] = Client(
-            request.client, job, zone
-        )
+        client = job.clients[request.client] = self.clients[request.client] = Client(request.client, job, zone)
         self._store(job)
         return client
 
     def _new_job(self, uid: str, name: str, dataset: Registered, settings: pb.JobSettings) -> Job:
-        job = self.jobs[name or uid] = Job(
-            uid, name, dataset, settings, self.cluster, self._roster, self.outbox
-        )
+        job = self.jobs[name or uid] = Job(uid, name, dataset, settings, self.cluster, self._roster, self.outbox)
         return job
 
     def _abort(self, ledger: Ledger, client: Client, number: int) -> None:
@@ -280,9 +268,7 @@ class State:
         else:
             del self.jobs[job.name or job.uid]
             if undelivered := job.close():
-                _log.warning(
-                    "Job %r ended with up to %d rows handed back and undelivered", job.name, undelivered
-                )
+                _log.warning("Job %r ended with up to %d rows handed back and undelivered", job.name, undelivered)
         self._store(job)
 
     def _store(self, job: Job) -> None:

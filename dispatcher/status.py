@@ -10,9 +10,7 @@ def snapshot(state: State) -> pb.Status:
         entry = status.jobs.add()
         entry.CopyFrom(job.totals)
         entry.clients = len(job.clients)
-        entry.readers.extend(
-            reading.stats for each in job.clients.values() for reading in each.readings.values()
-        )
+        entry.readers.extend(reading.stats for each in job.clients.values() for reading in each.readings.values())
     for worker in state.cluster.workers.values():
         status.workers.add(
             info=worker.info,

@@ -47,9 +47,7 @@ def _nothing_left_behind(request):
     dc.shutdown()
 
     def new_threads():
-        ours = [
-            each for each in set(threading.enumerate()) - threads if each.name.startswith("dataset-service")
-        ]
+        ours = [each for each in set(threading.enumerate()) - threads if each.name.startswith("dataset-service")]
         return [each for each in ours if not (shared and each.name.startswith("dataset-service-rpc"))]
 
     if new_threads():

@@ -34,9 +34,7 @@ class Cluster:
         return [self.worker(**options) for _ in range(count)]
 
     def read(self, pipeline, **options):
-        return self._stack.enter_context(
-            dc.distribute(pipeline, self.target, **{"timeout": DEADLINE, **options})
-        )
+        return self._stack.enter_context(dc.distribute(pipeline, self.target, **{"timeout": DEADLINE, **options}))
 
     def restart(self, **options):
         """Kills the dispatcher, and starts another on its port with these options changed."""

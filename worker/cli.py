@@ -15,16 +15,12 @@ def main() -> None:
     parser.setting("--processes", "executor processes (default: one for each usable core)", type=int)
     parser.setting("--store-bytes", "budget of the block store (default: about 1.5 GiB)", type=int)
     parser.setting("--tags", "comma-separated tags, such as COLOCATED", type=settings.comma_list)
-    parser.setting(
-        "--protocols", "transfer protocols to offer", ",".join(frames.PROTOCOLS), type=settings.comma_list
-    )
+    parser.setting("--protocols", "transfer protocols to offer", ",".join(frames.PROTOCOLS), type=settings.comma_list)
     parser.server_settings(port=0)
     parser.setting("--tcp-port", "port of the tcp protocol; 0 picks a free one", 0, type=int)
     parser.setting("--advertise-host", "name or address at which clients reach this worker")
     parser.setting("--search-path", f"folders, joined by {os.pathsep!r}, of modules that functions import")
-    parser.setting(
-        "--connect-timeout", "seconds to wait for the dispatcher at start", rpc.CONNECT_SECONDS, type=float
-    )
+    parser.setting("--connect-timeout", "seconds to wait for the dispatcher at start", rpc.CONNECT_SECONDS, type=float)
     parser.setting("--drain-seconds", "how long to keep serving after SIGTERM", DRAIN_SECONDS, type=float)
     settings.run_command(parser, _serve)
 

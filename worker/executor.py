@@ -51,15 +51,11 @@ class Executor:
             computed = runner.compute(block, task.block_rows)
             began = time.perf_counter()
             computed.outcome.bytes = self._write(computed.batch) if len(computed.batch) else 0
-            return pb.Report(
-                outcome=computed.outcome, seconds=[*computed.seconds, time.perf_counter() - began]
-            )
+            return pb.Report(outcome=computed.outcome, seconds=[*computed.seconds, time.perf_counter() - began])
         except DataServiceError as error:
             return pb.Report(failure=to_failure(error))
         except Exception:
-            return pb.Report(
-                failure=to_failure(DataServiceError(f"the pipeline failed:\n{traceback.format_exc()}"))
-            )
+            return pb.Report(failure=to_failure(DataServiceError(f"the pipeline failed:\n{traceback.format_exc()}")))
 
     def forget(self, uids: list[str] | None = None) -> None:
         for uid in list(self._runners) if uids is None else uids:
@@ -82,9 +78,7 @@ class Executor:
 
     def _write(self, batch: pa.RecordBatch) -> int:
         def write(sink: pa.NativeFile) -> None:
-            with pa.ipc.new_stream(
-                sink, batch.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)
-            ) as writer:
+            with pa.ipc.new_stream(sink, batch.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as writer:
                 writer.write_batch(batch)
 
         write(measure := pa.MockOutputStream())

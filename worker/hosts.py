@@ -22,7 +22,11 @@ _THREAD_SETTINGS = (
     "RAYON_NUM_THREADS",
 )
 # Fresh pages cost more than the work done in them, so malloc is told to keep what it frees.
-_MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
+_MALLOC_SETTINGS = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "MIMALLOC_PURGE_DELAY": "1000",
+}
 
 
 class Crash(Exception):
@@ -58,11 +62,7 @@ class ProcessHost:
             return pb.Report.FromString(reply)
         except (EOFError, OSError):
             status = self._process.wait()
-            how = (
-                f"exited with status {status}"
-                if status >= 0
-                else f"was ended by {signal.Signals(-status).name}"
-            )
+            how = f"exited with status {status}" if status >= 0 else f"was ended by {signal.Signals(-status).name}"
             raise Crash(f"it {how}") from None
 
     def interrupt(self) -> None:

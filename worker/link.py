@@ -34,9 +34,7 @@ class Link:
         self.registered = threading.Event()
         self.error: DataServiceError | None = None
 
-    def start(
-        self, info: pb.WorkerInfo, obey: Callable[[pb.Orders], None], reset: Callable[[], None]
-    ) -> None:
+    def start(self, info: pb.WorkerInfo, obey: Callable[[pb.Orders], None], reset: Callable[[], None]) -> None:
         self._thread = threading.Thread(
             target=self._run, args=(info, obey, reset), name="dataset-service-link", daemon=True
         )
@@ -82,9 +80,7 @@ class Link:
         while not self._closed and not self._draining:
             info.id = uuid.uuid4().hex
             try:
-                for orders in stub.Work(
-                    self._outgoing(info, self._stream), metadata=self._credentials.metadata
-                ):
+                for orders in stub.Work(self._outgoing(info, self._stream), metadata=self._credentials.metadata):
                     self.registered.set()
                     self.error, pause = None, 0.02
                     obey(orders)

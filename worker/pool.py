@@ -36,7 +36,7 @@ class _Lane:
 
 
 class Pool:
-    """`report` is told whether the executor is about to run dry, and so whether the report is urgent."""
+    """`report` is told whether the executor has run dry, and so whether the report is urgent."""
 
     def __init__(
         self,
@@ -179,4 +179,4 @@ class Pool:
             lane.running = lane.abort_at = None
             report.ticket = task.ticket
             if task.ticket:
-                self._report(report, len(lane.queue) < 3)
+                self._report(report, not lane.queue)

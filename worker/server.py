@@ -57,8 +57,7 @@ class WorkerServer:
         count = resources.usable_cores() if processes is None else checks.integer("processes", processes)
         budget = resources.default_store_bytes(count) if store_bytes is None else store_bytes
         offered = {
-            checks.choice("each protocol", name, frames.PROTOCOLS)
-            for name in checks.names("protocols", protocols)
+            checks.choice("each protocol", name, frames.PROTOCOLS) for name in checks.names("protocols", protocols)
         }
         if tls or sys.platform != "linux":
             offered.discard("shm")  # it would bypass encryption and client certificates
@@ -104,11 +103,7 @@ class WorkerServer:
         """Takes no more work, serves what it has for up to `seconds`, and stops."""
         self._link.drain()
         deadline = time.monotonic() + seconds
-        while (
-            not self._stopped.wait(0.02)
-            and (self._pool.busy or len(self._store))
-            and time.monotonic() < deadline
-        ):
+        while not self._stopped.wait(0.02) and (self._pool.busy or len(self._store)) and time.monotonic() < deadline:
             pass
         self.kill()
 

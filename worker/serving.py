@@ -50,9 +50,7 @@ def encode(store: Store, request: pb.FetchRequest) -> Iterator[tuple[pb.FetchHea
     if request.compression not in ("", *frames.COMPRESSIONS):
         raise ValueError("unknown compression")
     with store.pinned(piece.ticket for piece in request.pieces) as blocks:
-        found = [
-            _cut(store, block, piece) for block, piece in zip(blocks, request.pieces, strict=True) if block
-        ]
+        found = [_cut(store, block, piece) for block, piece in zip(blocks, request.pieces, strict=True) if block]
         collector = _Collector()
         if found:
             options = pa.ipc.IpcWriteOptions(
@@ -123,15 +121,11 @@ class SocketServer:
                     continue
                 connection.settimeout(GREETING_SECONDS)
                 if self._tls:
-                    connection = self._tls.wrap_socket(
-                        connection, server_side=True, do_handshake_on_connect=False
-                    )
+                    connection = self._tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
             except OSError:
                 self._closed.wait(0.01)  # out of descriptors, or the peer gave up
                 continue
-            thread = threading.Thread(
-                target=self._run, args=(connection,), name="dataset-service-data", daemon=True
-            )
+            thread = threading.Thread(target=self._run, args=(connection,), name="dataset-service-data", daemon=True)
             self._open[connection] = thread
             thread.start()
 

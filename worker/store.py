@@ -62,10 +62,7 @@ class Store:
     def drop(self, tickets: Iterable[int] | None = None) -> None:
         """Drops these blocks, or all."""
         with self._lock:
-            found = [
-                self._blocks.pop(ticket, None)
-                for ticket in list(self._blocks if tickets is None else tickets)
-            ]
+            found = [self._blocks.pop(ticket, None) for ticket in list(self._blocks if tickets is None else tickets)]
         self.release(found)
 
     @contextlib.contextmanager

@@ -31,8 +31,6 @@ def run(workload: Workload, cache: Path, setting: str, seconds: float) -> Measur
         batches = grain.experimental.FlatMapIterDataset(stream, _Batches(workload.name))
         # Workers take turns, so one must be able to queue a row group while another reads its own.
         buffer = 4 if workload.batch_bytes > 2**22 else 128
-        return batches.mp_prefetch(
-            grain.MultiprocessingOptions(num_workers=CORES, per_worker_buffer_size=buffer)
-        )
+        return batches.mp_prefetch(grain.MultiprocessingOptions(num_workers=CORES, per_worker_buffer_size=buffer))
 
     return measure(start, workload, seconds)

@@ -137,9 +137,7 @@ def _compile(step: Callable[..., Any], args: tuple[Any, ...], budget: int | None
     if budget is None:
         return attempt
     if memory is None:
-        attempt.fail(
-            "UNIMPLEMENTED", "This backend reports no memory figures to check. Leave out memory_budget_bytes."
-        )
+        attempt.fail("UNIMPLEMENTED", "This backend reports no memory figures to check. Leave out memory_budget_bytes.")
     elif memory.total_bytes > budget:
         attempt.fail(
             RESOURCE_EXHAUSTED,

@@ -67,9 +67,7 @@ class CompilationResult:
             memory = fields["memory"] and MemoryUse(**fields["memory"])
             return cls(**{**fields, "failed_hosts": tuple(fields["failed_hosts"]), "memory": memory})
         except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(
-                f"Expected the output of CompilationResult.to_json, got {text[:80]!r}."
-            ) from error
+            raise ValueError(f"Expected the output of CompilationResult.to_json, got {text[:80]!r}.") from error
 
     def __repr__(self) -> str:
         return (

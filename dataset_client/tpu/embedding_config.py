@@ -97,17 +97,13 @@ class EmbeddingConfig:
     def table(self, table_id: int = -1, table_name: str = "") -> TableConfig:
         """Returns the table with the given position or name; exactly one must be set."""
         if (table_id != -1) == bool(table_name):
-            raise ValueError(
-                f"Set exactly one of table_id and table_name, got {table_id!r} and {table_name!r}."
-            )
+            raise ValueError(f"Set exactly one of table_id and table_name, got {table_id!r} and {table_name!r}.")
         if not table_name:
             return self.tables[check_int("table_id", table_id, 0, len(self.tables) - 1)]
         for table in self.tables:
             if table.name == table_name:
                 return table
-        raise ValueError(
-            f"There is no table {table_name!r}. Choose from {[table.name for table in self.tables]}."
-        )
+        raise ValueError(f"There is no table {table_name!r}. Choose from {[table.name for table in self.tables]}.")
 
     def settings(self) -> dict[str, Any]:
         """Returns every setting under a readable name, so that a difference can be pointed at."""

@@ -97,9 +97,7 @@ def plan_embeddings(config: EmbeddingConfig, mesh: Mesh | None = None) -> Common
     return CommonConfig(config, mesh, rows, values * kernels.SLOTS * np.dtype(np.float32).itemsize)
 
 
-def configure_embedding_memory(
-    common_config: CommonConfig, memory_budget_bytes: int | None = None
-) -> HostMemory:
+def configure_embedding_memory(common_config: CommonConfig, memory_budget_bytes: int | None = None) -> HostMemory:
     """Finds this host's room on each device: the least of the budget and what the devices report as free."""
     check_type("common_config", common_config, CommonConfig, "plan_embeddings(config)")
     limits = [] if memory_budget_bytes is None else [check_int("memory_budget_bytes", memory_budget_bytes, 1)]
@@ -166,9 +164,7 @@ def connect_embedding_hosts(network_config: NetworkConfig) -> EmbeddingTables:
     """Waits until every host has allocated its shards, and hands this host's to the tables."""
     check_type("network_config", network_config, NetworkConfig, "configure_embedding_host(...)")
     if not network_config._arrays:
-        raise ValueError(
-            f"{network_config} is already connected. Keep the tables that the first call returned."
-        )
+        raise ValueError(f"{network_config} is already connected. Keep the tables that the first call returned.")
     plan, hosts = network_config._memory.plan, network_config._memory.hosts
     hosts.exchange(_CONNECT, network_config.address)
     tables = EmbeddingTables(plan.config, RowLayout(plan.mesh), network_config._arrays, hosts)

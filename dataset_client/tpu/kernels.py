@@ -66,9 +66,7 @@ def allocate(layout: RowLayout, table: TableConfig, seed: int) -> jax.Array:
 
     def row(index: jax.Array) -> jax.Array:
         key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), zlib.crc32(table.name.encode()))
-        return jax.random.truncated_normal(
-            jax.random.fold_in(key, index), -2, 2, (table.dimension,), "float32"
-        )
+        return jax.random.truncated_normal(jax.random.fold_in(key, index), -2, 2, (table.dimension,), "float32")
 
     def block() -> jax.Array:
         ids = lax.axis_index(layout.axes) * block_rows + jnp.arange(block_rows, dtype=jnp.int32)
@@ -93,9 +91,7 @@ def lookup(layout: RowLayout, mean: bool, batch_size: int, table: jax.Array, pac
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
-def accumulate(
-    layout: RowLayout, mean: bool, table: jax.Array, packed: jax.Array, gradients: jax.Array
-) -> jax.Array:
+def accumulate(layout: RowLayout, mean: bool, table: jax.Array, packed: jax.Array, gradients: jax.Array) -> jax.Array:
     """Adds each example's gradient to the accumulators of its ids: the transpose of `lookup`."""
 
     def add(block: jax.Array, packed: jax.Array, gradients: jax.Array) -> jax.Array:

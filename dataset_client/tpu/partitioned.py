@@ -73,9 +73,7 @@ def partitioned_input(
 
 def _equal_pieces(inputs: Sequence[ArrayLike], name: str) -> list[_Piece]:
     if not isinstance(inputs, Sequence):
-        raise TypeError(
-            f"{name!r} must be a list of pieces, got {type(inputs).__name__}. Cut an array with np.split."
-        )
+        raise TypeError(f"{name!r} must be a list of pieces, got {type(inputs).__name__}. Cut an array with np.split.")
     if not inputs:
         raise ValueError(f"{name!r} is empty. Pass at least one piece.")
     pieces = [piece if isinstance(piece, jax.Array) else np.asarray(piece) for piece in inputs]

@@ -25,9 +25,7 @@ class PreparedIds:
     packed: Mapping[str, jax.Array]
 
 
-def prepare_ids(
-    batch: Mapping[str, Any], config: EmbeddingConfig, layout: RowLayout, hosts: HostGroup
-) -> PreparedIds:
+def prepare_ids(batch: Mapping[str, Any], config: EmbeddingConfig, layout: RowLayout, hosts: HostGroup) -> PreparedIds:
     """Checks and packs this host's ids. A bad batch on one host raises on all, so none is left waiting."""
     error: Exception | None = None
     flat: dict[str, FlatIds] = {}

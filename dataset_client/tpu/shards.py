@@ -79,9 +79,7 @@ def place_rows(
     return jax.make_array_from_callback(shape, layout.rows, partial(_block, shape, ids, shards))
 
 
-def _checked(
-    table: TableConfig, shard: Sequence[ArrayLike], index: int, ids: Sequence[range]
-) -> YogiParameters:
+def _checked(table: TableConfig, shard: Sequence[ArrayLike], index: int, ids: Sequence[range]) -> YogiParameters:
     where = f"shard {index} of {len(ids)} of table {table.name!r}"
     if len(shard) != len(YogiParameters._fields):
         raise ValueError(f"Expected {YogiParameters._fields} in {where}, got {len(shard)} items.")

@@ -31,9 +31,7 @@ def group(refs: Refs) -> Picks:
     if (refs[1:] < refs[:-1]).any():
         batches = refs >> ROW_BITS
         # NumPy sorts 16-bit keys by radix, several times faster than wider ones.
-        by_batch = np.argsort(
-            batches.astype(np.uint16) if batches.max() < 1 << 16 else batches, kind="stable"
-        )
+        by_batch = np.argsort(batches.astype(np.uint16) if batches.max() < 1 << 16 else batches, kind="stable")
         refs = refs[by_batch]
         order = np.empty_like(by_batch)
         order[by_batch] = np.arange(len(refs))
@@ -42,9 +40,7 @@ def group(refs: Refs) -> Picks:
     starts, stops = np.append(0, borders), np.append(borders, len(refs))
     gaps = np.searchsorted(jumps, stops) - np.searchsorted(jumps, starts, side="right")
     pieces: list[tuple[int, Rows]] = []
-    for first, start, stop, gap in zip(
-        *(a.tolist() for a in (refs[starts], starts, stops, gaps)), strict=True
-    ):
+    for first, start, stop, gap in zip(*(a.tolist() for a in (refs[starts], starts, stops, gaps)), strict=True):
         batch, row = divmod(first, 1 << ROW_BITS)
         pieces.append((batch, refs[start:stop].astype(np.int32) if gap else range(row, row + stop - start)))
     return Picks(pieces, order)

@@ -131,11 +131,7 @@ def _column(values: Any, name: str, hint: pa.DataType | None) -> pa.Array:
     if isinstance(values, pa.Array):
         return values
     if isinstance(values, Mapping):
-        hints = (
-            {field.name: field.type for field in hint}
-            if hint is not None and pa.types.is_struct(hint)
-            else {}
-        )
+        hints = {field.name: field.type for field in hint} if hint is not None and pa.types.is_struct(hint) else {}
         names = [*hints] if hints.keys() == values.keys() else [*values]
         children = {key: to_arrow(values[key], f"{name}.{key}", hints.get(key)) for key in names}
         return make_batch(children).to_struct_array()

@@ -23,9 +23,7 @@ def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
 
 def to_columns(batch: pa.RecordBatch) -> dict[str, Column]:
     """Writable arrays, which are views of the batch where its memory can be written."""
-    return {
-        name: to_numpy(array, name) for name, array in zip(batch.schema.names, batch.columns, strict=True)
-    }
+    return {name: to_numpy(array, name) for name, array in zip(batch.schema.names, batch.columns, strict=True)}
 
 
 def to_numpy(array: pa.Array, name: str, leading: tuple[int, ...] | None = None) -> Column:
@@ -36,7 +34,8 @@ def to_numpy(array: pa.Array, name: str, leading: tuple[int, ...] | None = None)
     while array.type != inner:
         array = array.storage if isinstance(array, pa.ExtensionArray) else array
         _refuse_nulls(array, name)
-        array = array.flatten()
+        size = array.type.list_size
+        array = array.values.slice(array.offset * size, len(array) * size)
     if pa.types.is_struct(inner):
         children = zip(inner, array.flatten(), strict=True)
         return {field.name: to_numpy(child, f"{name}.{field.name}", full_shape) for field, child in children}

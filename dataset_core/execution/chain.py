@@ -31,9 +31,7 @@ class Chain:
         self._shuffled_already = scan.fully_permuted
         self._tools: dict[int, Any] = {}
 
-    def run(
-        self, batch: pa.RecordBatch, block: BlockRun, seed: int, schemas: Sequence[pa.Schema | None]
-    ) -> Passage:
+    def run(self, batch: pa.RecordBatch, block: BlockRun, seed: int, schemas: Sequence[pa.Schema | None]) -> Passage:
         """Errors go to `block`; the rows before a bad one carry on through the later stages."""
         passage, rows = Passage([batch]), batch
         for number, (stage, schema) in enumerate(zip(self._stages, schemas, strict=True)):

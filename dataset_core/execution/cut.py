@@ -3,13 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from dataset_core.blocks import count_parts
+from dataset_core.blocks import count_parts, handy_rows
 from dataset_core.limits import MIB
 from dataset_core.plan import Scan
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.sources.base import IndexedSource, Listing
 
-BLOCK_BYTES = 8 * MIB
 BLOCK_INPUT_BYTES = 32 * MIB
 BLOCK_ROWS = 1 << 18
 BLOCKS_OF_COSTLY_DATA = 128
@@ -18,7 +17,9 @@ WINDOW_BYTES = 256 * MIB
 WINDOW_ROWS = 40_000  # a window with fewer needs more places to mix as well
 PLACES = 32
 MANY_PLACES = 256
-MOST_PLACES = 1024
+MOST_PLACES = 2048
+LARGE_ROWS_IN_A_BLOCK = 16
+MOST_REREAD_BLOCK_BYTES = 16 * MIB
 OPEN_READERS_BYTES = 512 * MIB
 
 
@@ -30,36 +31,39 @@ class Measures:
 
 
 def choose_cut(scan: Scan, listing: Listing, split_rows: list[int], measures: Measures) -> pb.Cut:
-    total = max(1, sum(split_rows))
+    """Sizes here are in input rows."""
+    total, largest = max(1, sum(split_rows)), max(split_rows, default=1)
     made = max(1.0, measures.row_bytes * measures.expansion)  # output bytes for each input row
-    rows = min(BLOCK_ROWS, BLOCK_BYTES / made, BLOCK_INPUT_BYTES / max(1.0, measures.input_bytes))
-    if costly := [stage.block_rows for stage in scan.stages if stage.block_rows]:
-        spread = min(total / BLOCKS_OF_COSTLY_DATA, *(suits.stop for suits in costly))
-        rows = min(rows, max(spread, *(suits.start for suits in costly)))
     sequential = not isinstance(scan.source, IndexedSource)
+    rows = min(BLOCK_ROWS, handy_rows(made), BLOCK_INPUT_BYTES / max(1.0, measures.input_bytes))
+    if costly := [stage.block_rows for stage in scan.stages if stage.block_rows]:
+        spread = largest if len(split_rows) >= PLACES else total / BLOCKS_OF_COSTLY_DATA
+        rows = min(rows, max(spread, *(suits.start for suits in costly)), *(suits.stop for suits in costly))
+
+    def settle(rows: float) -> int:
+        # A split that is nearly one block is read whole, so that no reader stays open for the rest.
+        whole = sequential and scan.source.counted and rows <= largest <= 2 * rows
+        return largest if whole else _power_of_two(rows)
+
     if not scan.shuffles or scan.fully_permuted:
-        return pb.Cut(
-            block_rows=_power_of_two(rows), window_blocks=int(scan.fully_permuted), sequential=sequential
-        )
+        return pb.Cut(block_rows=settle(rows), window_blocks=int(scan.fully_permuted), sequential=sequential)
 
     asked = scan.shuffles[-1].window_rows
-    window = asked / measures.expansion if asked else WINDOW_BYTES / made  # in input rows
-    rows = min(rows, window / PLACES)
-    if not asked and window < WINDOW_ROWS:
-        # Large rows: few fit in a window, so take them from many places, reading splits again if cheap.
-        rows = min(rows, window / MANY_PLACES)
-        largest = max(split_rows, default=1) * measures.input_bytes
-        floor = largest / listing.rereads / max(made, measures.input_bytes)
-        if sequential and scan.source.counted and floor * made <= 2 * BLOCK_BYTES:
+    window = asked / measures.expansion if asked else WINDOW_BYTES / made
+    large_rows = not asked and window < WINDOW_ROWS
+    rows = min(rows, window / (MANY_PLACES if large_rows else PLACES))
+    if large_rows and sequential and scan.source.counted:
+        # Few fit in a window, so they come from many places, even if that means reading a split again.
+        floor = largest * measures.input_bytes / listing.rereads / max(made, measures.input_bytes)
+        floor = max(floor, min(LARGE_ROWS_IN_A_BLOCK, MOST_REREAD_BLOCK_BYTES / made))
+        if floor * made <= MOST_REREAD_BLOCK_BYTES:
             rows, window, sequential = max(rows, floor), window * (2 if floor > rows else 1), False
-    block_rows = _power_of_two(rows)
+    block_rows = settle(rows)
     mean_rows = total / max(1, sum(count_parts(size, block_rows) for size in split_rows))
-    places = window / mean_rows
-    if not asked:
-        places = min(places, max(MANY_PLACES, WINDOW_ROWS / mean_rows))
+    most = MOST_PLACES if asked else MANY_PLACES if large_rows else max(MANY_PLACES, WINDOW_ROWS / mean_rows)
     return pb.Cut(
         block_rows=block_rows,
-        window_blocks=max(1, min(round(places), MOST_PLACES * (4 if asked else 1))),
+        window_blocks=max(1, round(min(window / mean_rows, most, MOST_PLACES))),
         open_splits=_open_splits(len(split_rows), listing.reader_bytes) if sequential else 0,
         sequential=sequential,
     )

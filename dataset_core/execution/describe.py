@@ -49,9 +49,7 @@ def describe_scan(scan: Scan, chain: Chain, skip_budget: int) -> tuple[pb.ScanIn
     except DataServiceError:
         raise
     except Exception as error:
-        raise SourceError(
-            f"{scan.source.name} cannot list its input: {type(error).__name__}: {error}"
-        ) from error
+        raise SourceError(f"{scan.source.name} cannot list its input: {type(error).__name__}: {error}") from error
     spans = _narrow(listing, scan)
     passage = _sample(scan, chain, listing.schema, spans, skip_budget)
     measures = _measure(scan, passage)
@@ -133,9 +131,7 @@ def _sample(scan: Scan, chain: Chain, schema: pa.Schema, spans: list[Span], skip
     return best
 
 
-def _samples(
-    scan: Scan, schema: pa.Schema, spans: list[Span]
-) -> Generator[tuple[pa.RecordBatch, str], None, None]:
+def _samples(scan: Scan, schema: pa.Schema, spans: list[Span]) -> Generator[tuple[pa.RecordBatch, str], None, None]:
     """A few rows from several places; then all the input from its start, in growing batches."""
     source = scan.source
 

@@ -66,9 +66,7 @@ class SplitReader:
                 raise
             except Exception as error:
                 row = self._split.first_row + self.row
-                raise SourceError(
-                    f"cannot read {self._name} at row {row}: {type(error).__name__}: {error}"
-                ) from error
+                raise SourceError(f"cannot read {self._name} at row {row}: {type(error).__name__}: {error}") from error
         return self._ahead
 
     def _next(self) -> pa.RecordBatch | None:
@@ -101,26 +99,29 @@ class SplitReader:
 
 
 class OpenReaders:
-    """The readers that one executor keeps between blocks; the least recently used are closed."""
+    """The readers that one executor keeps between blocks. One that others have taken over goes stale."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._readers: list[tuple[object, SplitReader]] = []
+        self._readers: dict[SplitReader, tuple[object, int]] = {}  # each one's name, and when it was kept
+        self._blocks = 0
 
     def take(self, name: object, row: int) -> SplitReader | None:
         """Removes and returns the reader of this name that is nearest before `row`."""
-        usable = [entry for entry in self._readers if entry[0] == name and entry[1].row <= row]
-        if not usable:
-            return None
-        best = max(usable, key=lambda entry: entry[1].row)
-        self._readers.remove(best)
-        return best[1]
+        self._blocks += 1
+        usable = [reader for reader, (its, _) in self._readers.items() if its == name and reader.row <= row]
+        best = max(usable, key=lambda reader: reader.row, default=None)
+        if best:
+            del self._readers[best]
+        for reader, (_, kept) in list(self._readers.items()):
+            if len(self._readers) >= self._capacity or self._blocks - kept > 2 * self._capacity + 64:
+                del self._readers[reader]
+                reader.close()
+        return best
 
     def keep(self, name: object, reader: SplitReader) -> None:
-        self._readers.append((name, reader))
-        if len(self._readers) > self._capacity:
-            self._readers.pop(0)[1].close()
+        self._readers[reader] = (name, self._blocks)
 
     def close(self) -> None:
         while self._readers:
-            self._readers.pop()[1].close()
+            self._readers.popitem()[0].close()

@@ -74,9 +74,7 @@ class Runner:
         else:
             read = self._read(block, rows, block_rows)
         run.failure, reading = read.failure, time.perf_counter() - began
-        passage = self._chains[block.scan].run(
-            read.batch, run, derive(scan.seed, *block), prepared.schemas[1:]
-        )
+        passage = self._chains[block.scan].run(read.batch, run, derive(scan.seed, *block), prepared.schemas[1:])
         batch = passage.batches[-1] if passage.batches[-1] is not None else no_rows(prepared.schemas[-1])
         check_row_size(batch.nbytes / max(1, len(batch)), place)
         outcome = pb.Outcome(

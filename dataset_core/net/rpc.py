@@ -109,9 +109,7 @@ def retrying(call: Callable[[], T], peer: str, wait: Wait) -> T:
         try:
             wait.check(str(state.outcome.exception()))
         except DeadlineError as error:
-            raise UnavailableError(
-                f"{error}. Check the address, that it runs, and the TLS settings."
-            ) from None
+            raise UnavailableError(f"{error}. Check the address, that it runs, and the TLS settings.") from None
 
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(UnavailableError),

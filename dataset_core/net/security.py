@@ -49,9 +49,7 @@ def _token_from_file() -> str:
                 os.link(draft.name, path)
         return path.read_text()
     except OSError as error:
-        raise AuthenticationError(
-            f"cannot use the token file {path}: {error}. Set DATASET_SERVICE_TOKEN."
-        ) from error
+        raise AuthenticationError(f"cannot use the token file {path}: {error}. Set DATASET_SERVICE_TOKEN.") from error
 
 
 def token_matches(given: str, token: str) -> bool:
@@ -82,9 +80,7 @@ class TLS:
         try:
             self.context(server=False)
         except OSError as error:
-            raise ValueError(
-                f"cannot load ca={self.ca}, cert={self.cert}, key={self.key}: {error}"
-            ) from error
+            raise ValueError(f"cannot load ca={self.ca}, cert={self.cert}, key={self.key}: {error}") from error
 
     def context(self, *, server: bool) -> ssl.SSLContext:
         purpose = ssl.Purpose.CLIENT_AUTH if server else ssl.Purpose.SERVER_AUTH
@@ -102,9 +98,7 @@ class TLS:
         key, cert = _read(self.key), _read(self.cert)
         if key is None or cert is None:
             raise ValueError("a server needs a TLS cert and key")
-        return grpc.ssl_server_credentials(
-            [(key, cert)], _read(self.ca) if self.mutual else None, self.mutual
-        )
+        return grpc.ssl_server_credentials([(key, cert)], _read(self.ca) if self.mutual else None, self.mutual)
 
 
 def _read(path: str | os.PathLike[str] | None) -> bytes | None:

@@ -12,15 +12,13 @@ import numpy as np
 
 from dataset_core.arrays import picks
 from dataset_core.arrays.picks import Refs, Rows
-from dataset_core.blocks import BlockId
+from dataset_core.blocks import BlockId, handy_rows
 from dataset_core.errors import CheckpointError
-from dataset_core.limits import MIB
 from dataset_core.order import stream
 from dataset_core.order.cursor import Context, Counted, Cursor, Ledger, State
 from dataset_core.outline import Outline
 from dataset_core.protos import service_pb2 as pb
 
-CHUNK_BYTES = 8 * MIB
 CHUNK_ROWS = 1 << 17
 # Listing other consumers' rows and dropping them is cheaper than stepping over so few.
 _SMALL_GAP = 4096
@@ -84,7 +82,7 @@ class Chunker:
         self.row = 0
         self.dropped = 0
         row_bytes = max(1.0, *(info.row_bytes for info in scans))
-        rows = min(CHUNK_ROWS, CHUNK_BYTES / row_bytes)
+        rows = min(CHUNK_ROWS, handy_rows(row_bytes))
         self.chunk_steps = max(1, math.ceil(rows / deal.size))
 
     def _new_cursor(self) -> Cursor:
@@ -123,9 +121,7 @@ class Chunker:
             self.context.clear()
             return None
         after_first = copy.deepcopy(self.cursor)
-        room = (
-            self.cursor.available() if stop_row is None else min(self.cursor.available(), stop_row - self.row)
-        )
+        room = self.cursor.available() if stop_row is None else min(self.cursor.available(), stop_row - self.row)
         more = max(0, min(room // deal.step, self.chunk_steps - 1))
         if deal.step - deal.size > _SMALL_GAP:
             for _ in range(more):

@@ -49,9 +49,7 @@ class Context:
 
     def __post_init__(self) -> None:
         #: For each scan, the number of blocks in each split.
-        self.parts = [
-            [count_parts(rows, info.cut.block_rows) for rows in info.split_rows] for info in self.scans
-        ]
+        self.parts = [[count_parts(rows, info.cut.block_rows) for rows in info.split_rows] for info in self.scans]
         self.ends = [list(itertools.accumulate(parts)) for parts in self.parts]
 
     def clear(self) -> None:

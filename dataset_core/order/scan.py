@@ -64,9 +64,7 @@ class Lap:
 
     def input_rows(self, block: BlockId) -> int:
         size = self.info.cut.block_rows
-        return (
-            len(part_rows(self.info.split_rows[block.split], size, block.part)) if self.info.counted else size
-        )
+        return len(part_rows(self.info.split_rows[block.split], size, block.part)) if self.info.counted else size
 
     def seems_last(self, split: int, part: int) -> bool:
         """A split that outlasts its estimate is expected to end at twice that, then four times."""
@@ -77,9 +75,7 @@ class Lap:
         """The next window's blocks, and what would be left if none of their runs ended."""
         size = self.info.cut.window_blocks or 1
         if draw.window < self._windows:
-            size = (self._blocks * (draw.window + 1)) // self._windows - (
-                self._blocks * draw.window
-            ) // self._windows
+            size = (self._blocks * (draw.window + 1)) // self._windows - (self._blocks * draw.window) // self._windows
         turns, resting, next_run = deque(draw.open), [], draw.next_run
         blocks: list[BlockId] = []
         while len(blocks) < size:
@@ -97,9 +93,7 @@ class Lap:
         carried = [*resting, *turns] if self._whole_splits else list(turns)
         return blocks, Draw(draw.window + 1, next_run, tuple(carried))
 
-    def settle(
-        self, blocks: list[BlockId], after: Draw, outcome: Callable[[BlockId], pb.Outcome | None]
-    ) -> Draw:
+    def settle(self, blocks: list[BlockId], after: Draw, outcome: Callable[[BlockId], pb.Outcome | None]) -> Draw:
         """Closes the runs that ended in this window, by their outcomes where known."""
         if not self._whole_splits:
             return after
@@ -184,9 +178,7 @@ class ScanCursor(Cursor):
         }
 
     def restore(self, state: State) -> None:
-        self._draw = Draw(
-            state["window"], state["next"], tuple((split, part) for split, part in state["open"])
-        )
+        self._draw = Draw(state["window"], state["next"], tuple((split, part) for split, part in state["open"]))
         self._row, self._saved_digest = state["row"], state["counts"]
         self._charged = self._row > 0
 

@@ -37,9 +37,7 @@ def known_rows(node: Node, scans: Sequence[pb.ScanInfo]) -> float | None:
         return rows
     if node.count is None:
         return float("inf")
-    return {"take": min(rows, node.count), "skip": max(0, rows - node.count), "repeat": rows * node.count}[
-        node.op
-    ]
+    return {"take": min(rows, node.count), "skip": max(0, rows - node.count), "repeat": rows * node.count}[node.op]
 
 
 class Slice(Cursor):

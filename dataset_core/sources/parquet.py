@@ -45,9 +45,7 @@ class ParquetSource(Source):
         summaries = files.inspect_each(names, self._summarise)
         found = list(zip(names, summaries, strict=True))
         # A file without rows often has other types, or no columns at all.
-        schemas = {name: s.schema for name, s in found if any(s.group_rows)} or {
-            names[0]: summaries[0].schema
-        }
+        schemas = {name: s.schema for name, s in found if any(s.group_rows)} or {names[0]: summaries[0].schema}
         schema = files.unify(schemas, self.columns)
         splits = []
         for name, summary in found:
@@ -60,7 +58,7 @@ class ParquetSource(Source):
             splits,
             files.fingerprint(names, [summary.version for summary in summaries]),
             # A reader holds a page, a dictionary and a read buffer for each column.
-            reader_bytes=min(max(summary.largest_group for summary in summaries), len(schema) * 2 * MIB),
+            reader_bytes=min(2 * max(summary.largest_group for summary in summaries), len(schema) * 2 * MIB),
             rereads=8 if self.paths.is_local(names[0]) else 2,
         )
 
@@ -76,7 +74,7 @@ class ParquetSource(Source):
                 handle,
                 metadata=footer.metadata,
                 pre_buffer=False,
-                buffer_size=0 if footer.metadata.row_group(group).total_byte_size < 32 * MIB else MIB // 4,
+                buffer_size=0 if batch_rows >= split.rows else MIB // 16,
                 page_checksum_verification=True,
             )
             try:
@@ -96,9 +94,7 @@ class ParquetSource(Source):
                     raise
                 raise SourceError(f"{file} is not Parquet, or is truncated or corrupt: {error}") from error
             size = metadata.serialized_size + 8
-            return _Footer(
-                metadata, hashlib.sha256(handle.read_at(size, handle.size() - size)).hexdigest()[:16]
-            )
+            return _Footer(metadata, hashlib.sha256(handle.read_at(size, handle.size() - size)).hexdigest()[:16])
 
     def _summarise(self, file: str) -> _Summary:
         metadata, version = self.read_footer(file)

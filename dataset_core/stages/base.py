@@ -47,9 +47,7 @@ class BlockRun:
         frames = cause.__traceback__ and cause.__traceback__.tb_next
         trace = "".join(traceback.format_exception(type(cause), cause, frames)).rstrip()
         kind = type(cause).__name__
-        error = UserFunctionError(
-            f"{stage} raised {kind} on {place}: {cause}\n\n{trace}", kind, stage, self.file
-        )
+        error = UserFunctionError(f"{stage} raised {kind} on {place}: {cause}\n\n{trace}", kind, stage, self.file)
         error.__cause__ = cause
         return error
 

@@ -69,9 +69,7 @@ class Shuffle(Stage):
 
     @property
     def structure(self) -> str:
-        return f"shuffle(seed={self.seed}" + (
-            f", window_rows={self.window_rows})" if self.window_rows else ")"
-        )
+        return f"shuffle(seed={self.seed}" + (f", window_rows={self.window_rows})" if self.window_rows else ")")
 
     @property
     def label(self) -> str:

@@ -78,16 +78,12 @@ class FunctionStage(Stage):
                     return results
                 results.append(_SKIPPED)
 
-    def build(
-        self, columns: Mapping[str, Any], source: pa.Schema, carried: set[str], run: StageRun
-    ) -> pa.RecordBatch:
+    def build(self, columns: Mapping[str, Any], source: pa.Schema, carried: set[str], run: StageRun) -> pa.RecordBatch:
         """The output batch. While the schema is learned, `carried` columns keep their input types."""
         planned = run.schema
         if planned is None:
             if unknown := self.declared.keys() - columns.keys():
-                raise SchemaError(
-                    f"schema= names {sorted(unknown)}, but the function returns {list(columns)}"
-                )
+                raise SchemaError(f"schema= names {sorted(unknown)}, but the function returns {list(columns)}")
             kinds = {name: source.field(name).type if name in carried else None for name in columns}
             kinds.update(self.declared)
         elif columns.keys() == set(planned.names):
@@ -117,9 +113,7 @@ class _RowMaker(FunctionStage):
         if not outputs:
             return None
         columns = columns_of(outputs)
-        carried = {
-            name for name in inputs.keys() & columns.keys() if _keeps_type(inputs[name], columns[name])
-        }
+        carried = {name for name in inputs.keys() & columns.keys() if _keeps_type(inputs[name], columns[name])}
         return self.build(columns, batch.schema, carried, run)
 
 
@@ -217,15 +211,11 @@ class MapBatches(FunctionStage):
         outputs = [output for output in outputs if len(output)]
         return pa.concat_batches(outputs) if len(outputs) > 1 else next(iter(outputs), None)
 
-    def _output(
-        self, result: Any, inputs: dict[str, Any], part: pa.RecordBatch, run: StageRun
-    ) -> pa.RecordBatch:
+    def _output(self, result: Any, inputs: dict[str, Any], part: pa.RecordBatch, run: StageRun) -> pa.RecordBatch:
         if isinstance(result, pa.RecordBatch | pa.Table):
             result = dict(zip(result.schema.names, result.columns, strict=True))
         if not isinstance(result, Mapping):
-            raise SchemaError(
-                f"expected a dict of arrays, a RecordBatch or a Table, got {type(result).__name__}"
-            )
+            raise SchemaError(f"expected a dict of arrays, a RecordBatch or a Table, got {type(result).__name__}")
         carried = {name for name in inputs.keys() & result.keys() if result[name] is inputs[name]}
         output = self.build(result, part.schema, carried, run)
         if self.same_rows and len(output) != len(part):

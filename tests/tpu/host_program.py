@@ -42,9 +42,7 @@ def observe(index):
     spec = {"x": column((4,), np.float32)}
     seen["failed compile"] = failure(tpu.compile_step, lambda batch: batch["typo" if index else "x"], spec)
     seen["bad id"] = failure(tables.lookup, recommender.host_batch() | {"item": np.full(4, 13 * index)})
-    seen["other batch size"] = failure(
-        tables.lookup, dict.fromkeys(["seen", "item"], np.zeros(2 + 2 * index, int))
-    )
+    seen["other batch size"] = failure(tables.lookup, dict.fromkeys(["seen", "item"], np.zeros(2 + 2 * index, int)))
     seen["other retrieve"] = failure(tables.retrieve_proximal_yogi_parameters, 2 + index, 0, 0)
 
     seen["losses"] = recommender.train(tables, 4)

@@ -23,9 +23,7 @@ def host_batch():
         "label": rng.random(BATCH_SIZE, np.float32),
         "_valid": np.arange(BATCH_SIZE) < BATCH_SIZE - 1,
     }
-    return {
-        name: np.split(values, jax.process_count())[jax.process_index()] for name, values in batch.items()
-    }
+    return {name: np.split(values, jax.process_count())[jax.process_index()] for name, values in batch.items()}
 
 
 def loss(activations, batch):

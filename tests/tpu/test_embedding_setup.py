@@ -23,12 +23,7 @@ def test_the_steps_one_by_one():
     network = tpu.configure_embedding_host(plan, collated(plan), CONFIG)
     assert (network.host, network.index, network.address) == (socket.gethostname(), 0, None)
     w, v, m, accumulators = whole(tpu.connect_embedding_hosts(network), "item")
-    assert (
-        len(np.unique(w)) == w.size
-        and (v == np.float32(1e-6)).all()
-        and not m.any()
-        and not accumulators.any()
-    )
+    assert len(np.unique(w)) == w.size and (v == np.float32(1e-6)).all() and not m.any() and not accumulators.any()
     with pytest.raises(ValueError, match="already connected"):
         tpu.connect_embedding_hosts(network)
 

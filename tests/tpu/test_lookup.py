@@ -29,11 +29,7 @@ def weights(name):
 
 @pytest.mark.parametrize("explicit_axes", [False, True])
 def test_lookup_is_a_matrix_product_and_accumulate_its_transpose(explicit_axes):
-    mesh = (
-        jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2)
-        if explicit_axes
-        else mesh_of(4)
-    )
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2) if explicit_axes else mesh_of(4)
     with jax.set_mesh(mesh if explicit_axes else None):
         tables = configure_embeddings(CONFIG, mesh)
         table = whole(tables, "item").parameters

@@ -29,9 +29,7 @@ def on_hosts():
 
 
 def collate(hosts, budget=None):
-    return tpu.collate_embedding_memory(
-        tpu.configure_embedding_memory(tpu.plan_embeddings(CONFIG), budget), hosts
-    )
+    return tpu.collate_embedding_memory(tpu.configure_embedding_memory(tpu.plan_embeddings(CONFIG), budget), hosts)
 
 
 def compile_for(hosts, batch_size, **options):

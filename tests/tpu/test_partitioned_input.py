@@ -87,9 +87,7 @@ def test_a_mesh_that_does_not_fit():
         partitioned_input(pieces(4), partition_dims=[2, 2], mesh=mesh_of(4))
 
 
-@pytest.mark.parametrize(
-    ("value", "dtype"), [(2**31, np.int64), (-(2**31) - 1, np.int64), (2**32, np.uint64)]
-)
+@pytest.mark.parametrize(("value", "dtype"), [(2**31, np.int64), (-(2**31) - 1, np.int64), (2**32, np.uint64)])
 def test_integers_that_would_wrap_are_refused_unless_x64_is_on(value, dtype):
     values = np.array([0, value], dtype)
     with pytest.raises(ValueError, match=f"'user' .* {value},"):
@@ -110,6 +108,4 @@ def test_integers_that_would_wrap_are_refused_unless_x64_is_on(value, dtype):
     ],
 )
 def test_values_that_fit_narrow_as_in_jax(values):
-    np.testing.assert_array_equal(
-        narrow_for_jax(values, "x"), np.asarray(jax.device_put(values)), strict=True
-    )
+    np.testing.assert_array_equal(narrow_for_jax(values, "x"), np.asarray(jax.device_put(values)), strict=True)

@@ -35,9 +35,7 @@ def test_shards_follow_tensorflows_split_and_load_on_other_devices(row_split, nu
     source = trained(config)
     accumulate(source)
     everything = np.array(whole(source, "item"))
-    saved = [
-        source.retrieve_proximal_yogi_parameters(num_shards, s, 0, config=config) for s in range(num_shards)
-    ]
+    saved = [source.retrieve_proximal_yogi_parameters(num_shards, s, 0, config=config) for s in range(num_shards)]
     for index, shard in enumerate(saved):
         div, mod = np.array_split(np.arange(13), num_shards)[index], np.arange(index, 13, num_shards)
         np.testing.assert_array_equal(shard, everything[:, div if row_split == "div" else mod], strict=True)
@@ -115,9 +113,7 @@ def test_a_state_dict_is_of_whole_steps_and_of_these_tables():
     tables = trained()
     state = tables.state_dict()
     with pytest.raises(ValueError, match="vocabulary_size 14, not 13"):
-        tables.load_state_dict(
-            state | {"tables": {"item": state["tables"]["item"] | {"vocabulary_size": 14}}}
-        )
+        tables.load_state_dict(state | {"tables": {"item": state["tables"]["item"] | {"vocabulary_size": 14}}})
     with pytest.raises(ValueError, match=r"tables \['item'\]"):
         tables.load_state_dict(state | {"tables": {}})
     accumulate(tables)

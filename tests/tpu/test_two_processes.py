@@ -32,16 +32,12 @@ def hosts(coordinator, tmp_path_factory):
     outputs = [folder / f"{index}.pickle" for index in range(2)]
     with ExitStack() as stack:
         dispatcher = stack.enter_context(DispatchServer())
-        environment = {
-            name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")
-        }
+        environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         environment |= {"JAX_PLATFORMS": "cpu", "DATASET_SERVICE_ADDRESS": dispatcher.target}
         processes = []
         for index, output in enumerate(outputs):
             command = [sys.executable, "-m", "tests.tpu.host_program", coordinator, str(index), output]
-            process = stack.enter_context(
-                subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2])
-            )
+            process = stack.enter_context(subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2]))
             stack.callback(process.kill)
             processes.append(process)
         assert [process.wait(timeout=100) for process in processes] == [0, 0]
