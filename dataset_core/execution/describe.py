@@ -13,7 +13,7 @@ from dataset_core.arrays.types import is_settled
 from dataset_core.errors import DataServiceError, LimitError, SourceError
 from dataset_core.execution.chain import Chain, Passage
 from dataset_core.execution.cut import BLOCK_INPUT_BYTES, Measures, choose_cut
-from dataset_core.execution.reading import SplitReader, no_rows
+from dataset_core.execution.reading import SplitReader, no_rows, take_rows
 from dataset_core.plan import Scan
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.sources.base import IndexedSource, Listing, Split
@@ -141,13 +141,13 @@ def _samples(scan: Scan, schema: pa.Schema, spans: list[Span]) -> Generator[tupl
             while not source.counted or start < span.rows:
                 stop = min(start + size, span.rows) if source.counted else start + size
                 if isinstance(source, IndexedSource):
-                    batch = source.take(range(span.start + start, span.start + stop), schema)
+                    read = take_rows(source, range(span.start + start, span.start + stop), schema, span.split)
                 else:
                     read = reader.read(span.start + start, span.start + stop)
-                    if read.failure and not len(read.batch):
-                        raise read.failure
-                    if not len(batch := read.batch):
-                        return
+                if read.failure and not len(read.batch):
+                    raise read.failure
+                if not len(batch := read.batch):
+                    return
                 yield batch
                 start += len(batch)
                 size = max(size, min(4 * size, 4096, BLOCK_INPUT_BYTES * len(batch) // max(1, batch.nbytes)))

@@ -1,12 +1,15 @@
 """Reading ranges of rows from splits that can only be read from their start."""
 
-from collections.abc import Generator
+import contextlib
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from dataset_core.errors import DataServiceError, SourceError
-from dataset_core.sources.base import Source, Split
+from dataset_core.sources.base import IndexedSource, Source, Split
 from dataset_core.sources.files import retry_transient
 
 
@@ -19,6 +22,25 @@ class Read:
 
 def no_rows(schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+
+
+@contextlib.contextmanager
+def reading(name: str, row: int) -> Iterator[None]:
+    """Names the place in any error that a source lets out."""
+    try:
+        yield
+    except DataServiceError:
+        raise
+    except Exception as error:
+        raise SourceError(f"cannot read {name} at row {row}: {type(error).__name__}: {error}") from error
+
+
+def take_rows(source: IndexedSource, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> Read:
+    try:
+        with reading(source.name, int(rows[0])):
+            return Read(retry_transient(lambda: source.take(rows, schema, split)), last=False)
+    except DataServiceError as error:
+        return Read(no_rows(schema), last=False, failure=error)
 
 
 class SplitReader:
@@ -37,7 +59,7 @@ class SplitReader:
                 used = min(len(batch), stop - self.row)
                 if self.row + used > start:
                     unwanted = max(0, start - self.row)
-                    parts.append(self._conform(batch.slice(unwanted, used - unwanted)))
+                    parts.append(self._decode(batch.slice(unwanted, used - unwanted), self.row + unwanted))
                 self._ahead = batch.slice(used) if used < len(batch) else None
                 self.row += used
             if not self._source.counted:
@@ -56,18 +78,17 @@ class SplitReader:
 
     @property
     def _name(self) -> str:
-        return self._split.file or self._source.name
+        return self._split.label or self._source.name
 
     def _peek(self) -> pa.RecordBatch | None:
         if self._ahead is None:
-            try:
+            with reading(self._name, self._split.first_row + self.row):
                 self._ahead = retry_transient(self._next)
-            except DataServiceError:
-                raise
-            except Exception as error:
-                row = self._split.first_row + self.row
-                raise SourceError(f"cannot read {self._name} at row {row}: {type(error).__name__}: {error}") from error
         return self._ahead
+
+    def _decode(self, batch: pa.RecordBatch, row: int) -> pa.RecordBatch:
+        with reading(self._name, self._split.first_row + row):
+            return self._conform(self._source.decode(batch, self._split, row, self._schema))
 
     def _next(self) -> pa.RecordBatch | None:
         self._batches = self._batches or self._open()

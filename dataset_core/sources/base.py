@@ -18,6 +18,12 @@ class Split:
     file: str = ""
     locator: Any = None  # whatever the source needs to find it again
     first_row: int = 0  # its place in the file, for messages
+    first_byte: int = 0  # likewise, where the rows before it have not been counted
+
+    @property
+    def label(self) -> str:
+        """What its row numbers refer to."""
+        return f"{self.file} from byte {self.first_byte}" if self.first_byte else self.file
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,8 @@ class Source(abc.ABC):
     counted: ClassVar[bool] = True
     #: Whether several executors may read one split side by side, each keeping its own blocks.
     shareable: ClassVar[bool] = True
+    #: The range of rows that suits a block, if each row is slow to get.
+    block_rows: ClassVar[range | None] = None
 
     @abc.abstractmethod
     def inspect(self) -> Listing:
@@ -53,6 +61,13 @@ class Source(abc.ABC):
         for damage that no retry will mend.
         """
 
+    def decode(self, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema) -> pa.RecordBatch:
+        """Finishes a slice of what `read` gave, one row for each; `row` is its place in the split.
+
+        Rows that a reader passes over never get here, so parsing in this method makes resuming and sharing cheap.
+        """
+        return batch
+
     def files(self) -> list[str]:
         return []
 
@@ -61,9 +76,9 @@ class IndexedSource(Source):
     """A source with random access, and so with one split. `shuffle` permutes it fully."""
 
     @abc.abstractmethod
-    def take(self, rows: range | NDArray[np.int64], schema: pa.Schema) -> pa.RecordBatch:
+    def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> pa.RecordBatch:
         """These rows, in this order, in memory that the caller may change."""
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
         for start in range(0, split.rows, batch_rows):
-            yield self.take(range(start, min(start + batch_rows, split.rows)), schema)
+            yield self.take(range(start, min(start + batch_rows, split.rows)), schema, split)
