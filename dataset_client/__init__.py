@@ -23,6 +23,8 @@ from dataset_core.errors import (
 )
 from dataset_core.net.security import TLS
 from dataset_core.pipeline import Pipeline
+from dataset_core.combining import *  # noqa: F403
+from dataset_client.snapshots import *  # noqa: F403
 from dataset_core.readers import *  # noqa: F403
 
 __all__ = [

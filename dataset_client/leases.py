@@ -37,7 +37,8 @@ class Leases:
         self.request.done_rows = chunk.start_row + steps * self._deal.size - lease.start
 
     def horizon(self) -> float:
-        return self._lease.stop - self._chunker.row - self._chunker.cursor.available()
+        """How many rows of the lease lie beyond the cursor's window."""
+        return self._lease.stop - max(self._chunker.row, self._lease.start) - self._chunker.cursor.available()
 
     def _anchor(self) -> pb.Anchor:
         return pb.Anchor(row=self._chunker.row, cursor=json.dumps(self._chunker.state()))

@@ -184,8 +184,16 @@ class Pipeline:
         if isinstance(stage, Shuffle) and base.plan.outline.root.op != "scan":
             op = base.plan.outline.root.op
             raise ValueError(f"`shuffle` cannot follow `{op}`. Write `.shuffle(...)` before `{op}`.")
-        scans = tuple(replace(scan, stages=(*scan.stages, stage)) for scan in base.plan.scans)
-        return Pipeline(replace(base.plan, scans=scans))
+        counted = base.plan.outline.root.uses("take", "skip")
+        return Pipeline(replace(base.plan, scans=tuple(_extended(scan, stage, counted) for scan in base.plan.scans)))
+
+
+def _extended(scan: Scan, stage: Stage, after_take: bool) -> Scan:
+    """A stage written after `take` or `skip` must not change which rows they pick."""
+    depends_on_cut = any(each.code for each in scan.stages) or (scan.shuffles and not scan.fully_permuted)
+    if after_take and depends_on_cut and scan.cut_by is None:
+        scan = replace(scan, cut_by=len(scan.stages))
+    return replace(scan, stages=(*scan.stages, stage))
 
 
 def _checked(function: Function) -> Function:

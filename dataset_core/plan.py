@@ -17,6 +17,8 @@ class Scan:
     stages: tuple[Stage, ...] = ()
     start: int = 0
     stop: int | None = None
+    #: How many stages were written before a `take` or `skip` whose rows depend on the cut. Those alone fix it.
+    cut_by: int | None = None
 
     @property
     def shuffles(self) -> list[Shuffle]:

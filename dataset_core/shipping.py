@@ -1,6 +1,8 @@
 """Sending a plan, with its code, to workers."""
 
 import importlib.machinery
+import io
+import marshal
 import pickle
 import sys
 import threading
@@ -78,6 +80,14 @@ def _own_modules() -> list[types.ModuleType]:
     return [module for module in own if module.__name__.partition(".")[0] not in compiled]
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> object:
+        # cloudpickle blanks the file names of code, and a traceback from a worker needs them.
+        if isinstance(value, types.CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
+
+
 def _dumps(plan: Plan) -> bytes:
     with _registry_lock:
         registered = cloudpickle.list_registry_pickle_by_value()
@@ -85,7 +95,8 @@ def _dumps(plan: Plan) -> bytes:
         for module in added:
             cloudpickle.register_pickle_by_value(module)
         try:
-            return bytes(cloudpickle.dumps(plan))
+            _Pickler(file := io.BytesIO()).dump(plan)
+            return file.getvalue()
         except Exception as error:
             raise ShippingError(
                 f"{_culprit(plan)} cannot be sent to workers: {error}. Create locks, files and connections "

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from dataset_core.blocks import count_parts, handy_rows
+from dataset_core.errors import LimitError
 from dataset_core.limits import MIB
 from dataset_core.plan import Scan
 from dataset_core.protos import service_pb2 as pb
@@ -46,7 +47,7 @@ def choose_cut(scan: Scan, listing: Listing, split_rows: list[int], measures: Me
         return largest if whole else _power_of_two(rows)
 
     if not scan.shuffles or scan.fully_permuted:
-        return pb.Cut(block_rows=settle(rows), window_blocks=int(scan.fully_permuted), sequential=sequential)
+        return pb.Cut(block_rows=settle(rows), sequential=sequential)
 
     asked = scan.shuffles[-1].window_rows
     window = asked / measures.expansion if asked else WINDOW_BYTES / made
@@ -67,6 +68,18 @@ def choose_cut(scan: Scan, listing: Listing, split_rows: list[int], measures: Me
         open_splits=_open_splits(len(split_rows), listing.reader_bytes) if sequential else 0,
         sequential=sequential,
     )
+
+
+def check_inherited(cut: pb.Cut, info: pb.ScanInfo, stage: str) -> None:
+    """Refuses a cut made for earlier stages if the later ones make rows too large for it."""
+    block_rows = min(cut.block_rows, max(info.split_rows, default=0))
+    rows = min(block_rows * max(1, cut.window_blocks), sum(info.split_rows))
+    size = rows * info.expansion * info.row_bytes
+    if size > 4 * WINDOW_BYTES:
+        raise LimitError(
+            f"{stage} comes after `take` or `skip`, so it would have to make {size / MIB:,.0f} MiB of rows at a time. "
+            "Write it before them, or use split() for a holdout."
+        )
 
 
 def _power_of_two(rows: float) -> int:

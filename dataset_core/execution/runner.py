@@ -1,5 +1,6 @@
 """Computing the blocks of a plan. Executors and `list(pipeline)` both do it through this class."""
 
+import dataclasses
 import pickle
 import time
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import pyarrow as pa
 from dataset_core.blocks import BlockId, part_rows
 from dataset_core.errors import DataServiceError, SchemaError, to_failure
 from dataset_core.execution.chain import Chain
+from dataset_core.execution.cut import check_inherited
 from dataset_core.execution.describe import Prepared, check_row_size, describe_scan
 from dataset_core.execution.reading import OpenReaders, Read, SplitReader, no_rows
 from dataset_core.order.permutations import permute_range
@@ -39,6 +41,11 @@ class Runner:
     def describe(self) -> pb.Description:
         budget = self._plan.outline.skip_budget
         scans = [describe_scan(*pair, budget) for pair in zip(self._plan.scans, self._chains, strict=True)]
+        for scan, (info, _) in zip(self._plan.scans, scans, strict=True):
+            if scan.cut_by is not None:
+                earlier = dataclasses.replace(scan, stages=scan.stages[: scan.cut_by])
+                info.cut.CopyFrom(describe_scan(earlier, Chain(earlier), budget)[0].cut)
+                check_inherited(info.cut, info, scan.stages[-1].label)
         schemas = [prepared.schemas[-1] for _, prepared in scans]
         if other := next((schema for schema in schemas if not schema.equals(schemas[0])), None):
             raise SchemaError(f"the sources must give the same columns, got\n{schemas[0]}\nand\n{other}")

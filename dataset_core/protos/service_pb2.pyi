@@ -597,6 +597,7 @@ class Outcome(google.protobuf.message.Message):
     FIRST_SKIPPED_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    BUCKET_ROWS_FIELD_NUMBER: builtins.int
     rows: builtins.int
     bytes: builtins.int
     last: builtins.bool
@@ -609,6 +610,10 @@ class Outcome(google.protobuf.message.Message):
     def failure(self) -> global___Failure:
         """follows the block's `rows` good rows"""
 
+    @property
+    def bucket_rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """under bucket_by_length, its rows in each bucket"""
+
     def __init__(
         self,
         *,
@@ -619,9 +624,10 @@ class Outcome(google.protobuf.message.Message):
         first_skipped: builtins.str = ...,
         digest: builtins.int = ...,
         failure: global___Failure | None = ...,
+        bucket_rows: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "digest", b"digest", "failure", b"failure", "first_skipped", b"first_skipped", "last", b"last", "rows", b"rows", "skipped", b"skipped"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bucket_rows", b"bucket_rows", "bytes", b"bytes", "digest", b"digest", "failure", b"failure", "first_skipped", b"first_skipped", "last", b"last", "rows", b"rows", "skipped", b"skipped"]) -> None: ...
 
 global___Outcome = Outcome
 

@@ -1,0 +1,3 @@
+"""Snapshots."""
+
+__all__: list[str] = []

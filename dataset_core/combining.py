@@ -1,0 +1,3 @@
+"""Combining pipelines."""
+
+__all__: list[str] = []
