@@ -37,7 +37,7 @@ def choose_cut(scan: Scan, listing: Listing, split_rows: list[int], measures: Me
     made = max(1.0, measures.row_bytes * measures.expansion)  # output bytes for each input row
     sequential = not isinstance(scan.source, IndexedSource)
     rows = min(BLOCK_ROWS, handy_rows(made), BLOCK_INPUT_BYTES / max(1.0, measures.input_bytes))
-    if costly := [stage.block_rows for stage in scan.stages if stage.block_rows]:
+    if costly := list(filter(None, [scan.source.block_rows, *(stage.block_rows for stage in scan.stages)])):
         spread = largest if len(split_rows) >= PLACES else total / BLOCKS_OF_COSTLY_DATA
         rows = min(rows, max(spread, *(suits.start for suits in costly)), *(suits.stop for suits in costly))
 

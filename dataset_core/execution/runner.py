@@ -13,7 +13,7 @@ from dataset_core.errors import DataServiceError, SchemaError, to_failure
 from dataset_core.execution.chain import Chain
 from dataset_core.execution.cut import check_inherited
 from dataset_core.execution.describe import Prepared, check_row_size, describe_scan
-from dataset_core.execution.reading import OpenReaders, Read, SplitReader, no_rows
+from dataset_core.execution.reading import OpenReaders, Read, SplitReader, no_rows, take_rows
 from dataset_core.order.permutations import permute_range
 from dataset_core.plan import Plan
 from dataset_core.protos import service_pb2 as pb
@@ -71,13 +71,14 @@ class Runner:
         rows = self._rows(block, block_rows)
         numbers = range(span.split.first_row + rows.start, span.split.first_row + rows.stop)
         place = self.place(block, block_rows)
-        run = BlockRun(span.split.file, place, self._plan.outline.skip_budget > 0, numbers)
+        run = BlockRun(span.split.label, place, self._plan.outline.skip_budget > 0, numbers)
         if isinstance(scan.source, IndexedSource):
             if scan.fully_permuted:
                 within = range(rows.start - span.start, rows.stop - span.start)
                 run.origins = span.start + permute_range(within, span.rows, derive(scan.seed, *block[:3]))
-            batch = scan.source.take(numbers if run.origins is None else run.origins, prepared.schemas[0])
-            read = Read(batch, last=False)
+            read = take_rows(
+                scan.source, numbers if run.origins is None else run.origins, prepared.schemas[0], span.split
+            )
         else:
             read = self._read(block, rows, block_rows)
         run.failure, reading = read.failure, time.perf_counter() - began
@@ -98,7 +99,7 @@ class Runner:
         """Names a block for people."""
         scan, split = self._plan.scans[block.scan], self._prepared[block.scan].spans[block.split].split
         rows = self._rows(block, block_rows)
-        name = split.file or (f"the shuffled {scan.source.name}" if scan.fully_permuted else scan.source.name)
+        name = split.label or (f"the shuffled {scan.source.name}" if scan.fully_permuted else scan.source.name)
         return f"rows {split.first_row + rows.start} to {split.first_row + rows.stop - 1} of {name}"
 
     def _rows(self, block: BlockId, block_rows: int) -> range:
