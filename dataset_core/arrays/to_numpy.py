@@ -28,7 +28,8 @@ def to_columns(batch: pa.RecordBatch) -> dict[str, Column]:
 
 def to_numpy(array: pa.Array, name: str, leading: tuple[int, ...] | None = None) -> Column:
     shape, inner = fixed_shape(array.type)
-    if isinstance(array.type, pa.FixedShapeTensorType) and array.type.permutation:
+    axes = getattr(array.type, "permutation", None) or []
+    if axes != sorted(axes):
         raise SchemaError(f"column {name!r} is a permuted tensor; store it in row-major order")
     full_shape = (leading or (len(array),)) + shape
     while array.type != inner:
