@@ -23,8 +23,17 @@ class _Route:
 
 
 class Routes:
-    def __init__(self, credentials: rpc.Credentials, host: str, protocol: str | None, compression: str | None) -> None:
-        self._credentials, self._host = credentials, host
+    """`relay` is the dispatcher's address: the last resort of the default protocol."""
+
+    def __init__(
+        self,
+        credentials: rpc.Credentials,
+        host: str,
+        protocol: str | None,
+        compression: str | None,
+        relay: str | None = None,
+    ) -> None:
+        self._credentials, self._host, self._relay = credentials, host, relay
         self._protocol, self._compression = protocol, compression or ""
         self._lock = threading.RLock()
         self._routes: dict[str, _Route] = {}

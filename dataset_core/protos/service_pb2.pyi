@@ -480,10 +480,15 @@ class ReaderStats(google.protobuf.message.Message):
     BYTES_FIELD_NUMBER: builtins.int
     WAIT_SECONDS_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
     rows: builtins.int
     bytes: builtins.int
     wait_seconds: builtins.float
     seconds: builtins.float
+    epoch: builtins.int
+    progress: builtins.float
+    """through the epoch, from 0 to 1, if its length is known"""
     def __init__(
         self,
         *,
@@ -491,8 +496,12 @@ class ReaderStats(google.protobuf.message.Message):
         bytes: builtins.int = ...,
         wait_seconds: builtins.float = ...,
         seconds: builtins.float = ...,
+        epoch: builtins.int = ...,
+        progress: builtins.float | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "rows", b"rows", "seconds", b"seconds", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_progress", b"_progress", "progress", b"progress"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_progress", b"_progress", "bytes", b"bytes", "epoch", b"epoch", "progress", b"progress", "rows", b"rows", "seconds", b"seconds", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_progress", b"_progress"]) -> typing.Literal["progress"] | None: ...
 
 global___ReaderStats = ReaderStats
 
@@ -1059,6 +1068,26 @@ class FetchFrame(google.protobuf.message.Message):
 global___FetchFrame = FetchFrame
 
 @typing.final
+class RelayRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: builtins.int
+    FETCH_FIELD_NUMBER: builtins.int
+    worker: builtins.str
+    @property
+    def fetch(self) -> global___FetchRequest: ...
+    def __init__(
+        self,
+        *,
+        worker: builtins.str = ...,
+        fetch: global___FetchRequest | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["fetch", b"fetch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fetch", b"fetch", "worker", b"worker"]) -> None: ...
+
+global___RelayRequest = RelayRequest
+
+@typing.final
 class GatherRequest(google.protobuf.message.Message):
     """---- Gathering and status"""
 
@@ -1116,22 +1145,191 @@ class Status(google.protobuf.message.Message):
     DATASETS_FIELD_NUMBER: builtins.int
     JOBS_FIELD_NUMBER: builtins.int
     WORKERS_FIELD_NUMBER: builtins.int
+    SUMMARY_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
     @property
     def datasets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
     def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___JobStatus]: ...
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerStatus]: ...
+    @property
+    def summary(self) -> global___Summary: ...
+    @property
+    def problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Problem]:
+        """the latest, oldest first"""
+
     def __init__(
         self,
         *,
         datasets: collections.abc.Iterable[builtins.str] | None = ...,
         jobs: collections.abc.Iterable[global___JobStatus] | None = ...,
         workers: collections.abc.Iterable[global___WorkerStatus] | None = ...,
+        summary: global___Summary | None = ...,
+        problems: collections.abc.Iterable[global___Problem] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["datasets", b"datasets", "jobs", b"jobs", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["summary", b"summary"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["datasets", b"datasets", "jobs", b"jobs", "problems", b"problems", "summary", b"summary", "workers", b"workers"]) -> None: ...
 
 global___Status = Status
+
+@typing.final
+class JobQuery(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    UID_FIELD_NUMBER: builtins.int
+    uid: builtins.str
+    def __init__(
+        self,
+        *,
+        uid: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["uid", b"uid"]) -> None: ...
+
+global___JobQuery = JobQuery
+
+@typing.final
+class Summary(google.protobuf.message.Message):
+    """The whole cluster, as of the last measurement."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERDICT_FIELD_NUMBER: builtins.int
+    WORKERS_FIELD_NUMBER: builtins.int
+    RECOMMENDED_WORKERS_FIELD_NUMBER: builtins.int
+    BUSY_FIELD_NUMBER: builtins.int
+    STORE_FILL_FIELD_NUMBER: builtins.int
+    RATES_FIELD_NUMBER: builtins.int
+    DELIVERED_FIELD_NUMBER: builtins.int
+    verdict: builtins.str
+    workers: builtins.int
+    """that take work"""
+    recommended_workers: builtins.int
+    busy: builtins.float
+    """share of the executors, lately"""
+    store_fill: builtins.float
+    """share of all stores"""
+    @property
+    def rates(self) -> global___Rates: ...
+    @property
+    def delivered(self) -> global___ReaderStats:
+        """by all jobs since the dispatcher started"""
+
+    def __init__(
+        self,
+        *,
+        verdict: builtins.str = ...,
+        workers: builtins.int = ...,
+        recommended_workers: builtins.int = ...,
+        busy: builtins.float = ...,
+        store_fill: builtins.float = ...,
+        rates: global___Rates | None = ...,
+        delivered: global___ReaderStats | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["delivered", b"delivered", "rates", b"rates"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["busy", b"busy", "delivered", b"delivered", "rates", b"rates", "recommended_workers", b"recommended_workers", "store_fill", b"store_fill", "verdict", b"verdict", "workers", b"workers"]) -> None: ...
+
+global___Summary = Summary
+
+@typing.final
+class Rates(google.protobuf.message.Message):
+    """What trainers received in the last few seconds."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_PER_SECOND_FIELD_NUMBER: builtins.int
+    BYTES_PER_SECOND_FIELD_NUMBER: builtins.int
+    WAIT_SHARE_FIELD_NUMBER: builtins.int
+    rows_per_second: builtins.float
+    bytes_per_second: builtins.float
+    wait_share: builtins.float
+    """of the trainers' time"""
+    def __init__(
+        self,
+        *,
+        rows_per_second: builtins.float = ...,
+        bytes_per_second: builtins.float = ...,
+        wait_share: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes_per_second", b"bytes_per_second", "rows_per_second", b"rows_per_second", "wait_share", b"wait_share"]) -> None: ...
+
+global___Rates = Rates
+
+@typing.final
+class Diagnosis(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class StageSharesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    BOUND_FIELD_NUMBER: builtins.int
+    VERDICT_FIELD_NUMBER: builtins.int
+    SLOWEST_STAGE_FIELD_NUMBER: builtins.int
+    STAGE_SHARES_FIELD_NUMBER: builtins.int
+    NEEDED_EXECUTORS_FIELD_NUMBER: builtins.int
+    RATES_FIELD_NUMBER: builtins.int
+    bound: builtins.str
+    """idle, measuring, input, delivery or trainer"""
+    verdict: builtins.str
+    slowest_stage: builtins.str
+    needed_executors: builtins.float
+    @property
+    def stage_shares(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
+        """of the executors' time on this job"""
+
+    @property
+    def rates(self) -> global___Rates: ...
+    def __init__(
+        self,
+        *,
+        bound: builtins.str = ...,
+        verdict: builtins.str = ...,
+        slowest_stage: builtins.str = ...,
+        stage_shares: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
+        needed_executors: builtins.float = ...,
+        rates: global___Rates | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["rates", b"rates"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bound", b"bound", "needed_executors", b"needed_executors", "rates", b"rates", "slowest_stage", b"slowest_stage", "stage_shares", b"stage_shares", "verdict", b"verdict"]) -> None: ...
+
+global___Diagnosis = Diagnosis
+
+@typing.final
+class Problem(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    SECONDS_AGO_FIELD_NUMBER: builtins.int
+    worker: builtins.str
+    message: builtins.str
+    count: builtins.int
+    seconds_ago: builtins.float
+    def __init__(
+        self,
+        *,
+        worker: builtins.str = ...,
+        message: builtins.str = ...,
+        count: builtins.int = ...,
+        seconds_ago: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "message", b"message", "seconds_ago", b"seconds_ago", "worker", b"worker"]) -> None: ...
+
+global___Problem = Problem
 
 @typing.final
 class JobStatus(google.protobuf.message.Message):
@@ -1165,6 +1363,9 @@ class JobStatus(google.protobuf.message.Message):
     SKIPPED_FIELD_NUMBER: builtins.int
     STAGE_SECONDS_FIELD_NUMBER: builtins.int
     READERS_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    DELIVERED_FIELD_NUMBER: builtins.int
+    DIAGNOSIS_FIELD_NUMBER: builtins.int
     uid: builtins.str
     name: builtins.str
     clients: builtins.int
@@ -1174,12 +1375,19 @@ class JobStatus(google.protobuf.message.Message):
     bytes: builtins.int
     recomputed: builtins.int
     skipped: builtins.int
+    source: builtins.str
     @property
     def settings(self) -> global___JobSettings: ...
     @property
     def stage_seconds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]: ...
     @property
     def readers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReaderStats]: ...
+    @property
+    def delivered(self) -> global___ReaderStats:
+        """summed over its clients and epochs"""
+
+    @property
+    def diagnosis(self) -> global___Diagnosis: ...
     def __init__(
         self,
         *,
@@ -1195,9 +1403,12 @@ class JobStatus(google.protobuf.message.Message):
         skipped: builtins.int = ...,
         stage_seconds: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         readers: collections.abc.Iterable[global___ReaderStats] | None = ...,
+        source: builtins.str = ...,
+        delivered: global___ReaderStats | None = ...,
+        diagnosis: global___Diagnosis | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "bytes", b"bytes", "clients", b"clients", "name", b"name", "readers", b"readers", "recomputed", b"recomputed", "refreshes", b"refreshes", "rows", b"rows", "settings", b"settings", "skipped", b"skipped", "stage_seconds", b"stage_seconds", "uid", b"uid"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["delivered", b"delivered", "diagnosis", b"diagnosis", "settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "bytes", b"bytes", "clients", b"clients", "delivered", b"delivered", "diagnosis", b"diagnosis", "name", b"name", "readers", b"readers", "recomputed", b"recomputed", "refreshes", b"refreshes", "rows", b"rows", "settings", b"settings", "skipped", b"skipped", "source", b"source", "stage_seconds", b"stage_seconds", "uid", b"uid"]) -> None: ...
 
 global___JobStatus = JobStatus
 
@@ -1209,9 +1420,12 @@ class WorkerStatus(google.protobuf.message.Message):
     STORED_BYTES_FIELD_NUMBER: builtins.int
     RUNNING_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
+    BUSY_FIELD_NUMBER: builtins.int
     stored_bytes: builtins.int
     running: builtins.int
     draining: builtins.bool
+    busy: builtins.float
+    """share of its executors, lately"""
     @property
     def info(self) -> global___WorkerInfo: ...
     def __init__(
@@ -1221,8 +1435,9 @@ class WorkerStatus(google.protobuf.message.Message):
         stored_bytes: builtins.int = ...,
         running: builtins.int = ...,
         draining: builtins.bool = ...,
+        busy: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "info", b"info", "running", b"running", "stored_bytes", b"stored_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy", b"busy", "draining", b"draining", "info", b"info", "running", b"running", "stored_bytes", b"stored_bytes"]) -> None: ...
 
 global___WorkerStatus = WorkerStatus

@@ -49,6 +49,16 @@ class DispatcherStub(object):
                 request_serializer=dataset__core_dot_protos_dot_service__pb2.Empty.SerializeToString,
                 response_deserializer=dataset__core_dot_protos_dot_service__pb2.Status.FromString,
                 )
+        self.GetJobStatus = channel.unary_unary(
+                '/dataset_service.v1.Dispatcher/GetJobStatus',
+                request_serializer=dataset__core_dot_protos_dot_service__pb2.JobQuery.SerializeToString,
+                response_deserializer=dataset__core_dot_protos_dot_service__pb2.Status.FromString,
+                )
+        self.Relay = channel.unary_stream(
+                '/dataset_service.v1.Dispatcher/Relay',
+                request_serializer=dataset__core_dot_protos_dot_service__pb2.RelayRequest.SerializeToString,
+                response_deserializer=dataset__core_dot_protos_dot_service__pb2.FetchFrame.FromString,
+                )
 
 
 class DispatcherServicer(object):
@@ -100,6 +110,20 @@ class DispatcherServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetJobStatus(self, request, context):
+        """The status with only this job, and without the lists of workers and readers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Relay(self, request, context):
+        """Passes a Fetch on to a registered worker, for a client that can reach none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DispatcherServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -137,6 +161,16 @@ def add_DispatcherServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=dataset__core_dot_protos_dot_service__pb2.Empty.FromString,
                     response_serializer=dataset__core_dot_protos_dot_service__pb2.Status.SerializeToString,
+            ),
+            'GetJobStatus': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJobStatus,
+                    request_deserializer=dataset__core_dot_protos_dot_service__pb2.JobQuery.FromString,
+                    response_serializer=dataset__core_dot_protos_dot_service__pb2.Status.SerializeToString,
+            ),
+            'Relay': grpc.unary_stream_rpc_method_handler(
+                    servicer.Relay,
+                    request_deserializer=dataset__core_dot_protos_dot_service__pb2.RelayRequest.FromString,
+                    response_serializer=dataset__core_dot_protos_dot_service__pb2.FetchFrame.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -264,6 +298,40 @@ class Dispatcher(object):
         return grpc.experimental.unary_unary(request, target, '/dataset_service.v1.Dispatcher/GetStatus',
             dataset__core_dot_protos_dot_service__pb2.Empty.SerializeToString,
             dataset__core_dot_protos_dot_service__pb2.Status.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetJobStatus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/dataset_service.v1.Dispatcher/GetJobStatus',
+            dataset__core_dot_protos_dot_service__pb2.JobQuery.SerializeToString,
+            dataset__core_dot_protos_dot_service__pb2.Status.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Relay(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/dataset_service.v1.Dispatcher/Relay',
+            dataset__core_dot_protos_dot_service__pb2.RelayRequest.SerializeToString,
+            dataset__core_dot_protos_dot_service__pb2.FetchFrame.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

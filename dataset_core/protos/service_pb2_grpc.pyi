@@ -60,6 +60,18 @@ class DispatcherStub:
         dataset_core.protos.service_pb2.Status,
     ]
 
+    GetJobStatus: grpc.UnaryUnaryMultiCallable[
+        dataset_core.protos.service_pb2.JobQuery,
+        dataset_core.protos.service_pb2.Status,
+    ]
+    """The status with only this job, and without the lists of workers and readers."""
+
+    Relay: grpc.UnaryStreamMultiCallable[
+        dataset_core.protos.service_pb2.RelayRequest,
+        dataset_core.protos.service_pb2.FetchFrame,
+    ]
+    """Passes a Fetch on to a registered worker, for a client that can reach none."""
+
 class DispatcherAsyncStub:
     RegisterDataset: grpc.aio.UnaryUnaryMultiCallable[
         dataset_core.protos.service_pb2.Dataset,
@@ -99,6 +111,18 @@ class DispatcherAsyncStub:
         dataset_core.protos.service_pb2.Empty,
         dataset_core.protos.service_pb2.Status,
     ]
+
+    GetJobStatus: grpc.aio.UnaryUnaryMultiCallable[
+        dataset_core.protos.service_pb2.JobQuery,
+        dataset_core.protos.service_pb2.Status,
+    ]
+    """The status with only this job, and without the lists of workers and readers."""
+
+    Relay: grpc.aio.UnaryStreamMultiCallable[
+        dataset_core.protos.service_pb2.RelayRequest,
+        dataset_core.protos.service_pb2.FetchFrame,
+    ]
+    """Passes a Fetch on to a registered worker, for a client that can reach none."""
 
 class DispatcherServicer(metaclass=abc.ABCMeta):
     @abc.abstractmethod
@@ -153,6 +177,22 @@ class DispatcherServicer(metaclass=abc.ABCMeta):
         request: dataset_core.protos.service_pb2.Empty,
         context: _ServicerContext,
     ) -> typing.Union[dataset_core.protos.service_pb2.Status, collections.abc.Awaitable[dataset_core.protos.service_pb2.Status]]: ...
+
+    @abc.abstractmethod
+    def GetJobStatus(
+        self,
+        request: dataset_core.protos.service_pb2.JobQuery,
+        context: _ServicerContext,
+    ) -> typing.Union[dataset_core.protos.service_pb2.Status, collections.abc.Awaitable[dataset_core.protos.service_pb2.Status]]:
+        """The status with only this job, and without the lists of workers and readers."""
+
+    @abc.abstractmethod
+    def Relay(
+        self,
+        request: dataset_core.protos.service_pb2.RelayRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[dataset_core.protos.service_pb2.FetchFrame], collections.abc.AsyncIterator[dataset_core.protos.service_pb2.FetchFrame]]:
+        """Passes a Fetch on to a registered worker, for a client that can reach none."""
 
 def add_DispatcherServicer_to_server(servicer: DispatcherServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
 
