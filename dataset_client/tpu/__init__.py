@@ -21,7 +21,9 @@ from dataset_client.tpu.errors import (
     HostFailedError,
     HostMismatchError,
 )
+from dataset_client.tpu.feed import DeviceFeed
 from dataset_client.tpu.hosts import HostGroup
+from dataset_client.tpu.local import local_cluster
 from dataset_client.tpu.partitioned import partitioned_input
 from dataset_client.tpu.prepared import PreparedIds
 from dataset_client.tpu.shards import YogiParameters
@@ -33,6 +35,7 @@ __all__ = [
     "CommonConfig",
     "CompilationError",
     "CompilationResult",
+    "DeviceFeed",
     "EmbeddingConfig",
     "EmbeddingMemoryError",
     "EmbeddingTables",
@@ -55,6 +58,7 @@ __all__ = [
     "configure_embedding_memory",
     "configure_embeddings",
     "connect_embedding_hosts",
+    "local_cluster",
     "narrow_for_jax",
     "partitioned_input",
     "plan_embeddings",

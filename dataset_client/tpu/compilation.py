@@ -66,7 +66,7 @@ def compile_step(
 
     Args:
         step: A function, or its `jax.jit` if it needs options such as `donate_argnums`.
-        dataset: A dataset or its `element_spec`.
+        dataset: A dataset or its `element_spec`; or a `DeviceFeed`, which knows its sharding and columns.
         *args: The arguments before the batch: pytrees of arrays or of `jax.ShapeDtypeStruct`.
         sharding: The batch's layout on the devices: one sharding, or one for each column.
         columns: The columns that the step receives; by default all.

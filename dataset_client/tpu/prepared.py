@@ -12,8 +12,7 @@ from dataset_client.tpu.embedding_config import EmbeddingConfig
 from dataset_client.tpu.hosts import HostGroup, require_equal
 from dataset_client.tpu.ids import FlatIds, capacity_for, flatten_ids
 from dataset_client.tpu.layout import RowLayout
-
-VALID = "_valid"
+from dataset_core.batches import VALID
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,7 +32,7 @@ def batch_spec(
     """Returns a `jax.ShapeDtypeStruct` for each column of the global batch, without reading a batch.
 
     Args:
-        dataset: A dataset or its `element_spec`, whose first axis is one consumer's batch size.
+        dataset: A dataset or its `element_spec`, whose first axis is one consumer's batch size; or a feed.
         sharding: The batch's layout on the devices.
         columns: The columns to keep; by default all.
         num_consumers: How many consumers' batches make a global batch; by default the dataset's, or 1.
@@ -70,6 +70,8 @@ def _struct_spec(spec: ElementSpec, sharding: Any, num_consumers: int, prefix: s
 
 
 def _column_spec(spec: Any, sharding: Sharding | None, num_consumers: int, column: str) -> Any:
+    if isinstance(spec, jax.ShapeDtypeStruct) and spec.sharding is not None:  # A feed's, which is global already.
+        sharding, num_consumers = sharding or spec.sharding, 1
     shape = tuple(spec.shape)
     if not shape or shape[0] is None:
         raise ValueError(

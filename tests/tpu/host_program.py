@@ -8,11 +8,15 @@ from pathlib import Path
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import dataset_client as dc
 from dataset_client import tpu
 from dataset_core.errors import DataServiceError
 from tests.tpu import recommender
 from tests.tpu.helpers import column
+
+ROWS = dc.range(29).filter(lambda row: row["id"] % 3).shuffle(seed=1)  # 19 rows: the last step is padding on one host
 
 
 def failure(function, *args, **kwargs):
@@ -23,8 +27,25 @@ def failure(function, *args, **kwargs):
     return "no failure"
 
 
+def fed(devices, *axes):
+    """What a feed gives when rows are split over these axes of a 2 x 2 mesh."""
+    mesh = Mesh(np.array(jax.devices())[devices].reshape(2, 2), ("a", "b"))
+    with tpu.DeviceFeed(ROWS.batch(global_size=8), NamedSharding(mesh, PartitionSpec(axes))) as feed:
+        gather = jax.jit(lambda batch: batch, out_shardings=NamedSharding(mesh, PartitionSpec()))
+        step, _ = tpu.compile_step(gather, feed)
+        batches, states = zip(*((jax.device_get(step(batch)), feed.state_dict()) for batch in feed), strict=True)
+        return {"consumer": (feed.consumer_index, feed.num_consumers), "batches": batches, "states": states}
+
+
 def observe(index):
-    seen = {}
+    seen = {"service": tpu.local_cluster(), "service again": tpu.local_cluster()}
+    seen["split"] = fed([0, 1, 2, 3], "a", "b")
+    seen["reversed"] = fed([2, 3, 0, 1], "a")
+    seen["shared"] = fed([0, 1, 2, 3], "b")
+    seen["interleaved"] = fed([0, 2, 1, 3], "a", "b")
+    with dc.distribute(ROWS.batch(4, "pad")) as dataset:
+        seen["private dataset"] = failure(tpu.DeviceFeed, dataset)
+
     pieces = np.split(np.arange(8) + 8 * index, 2)
     array = tpu.partitioned_input(pieces, global_shape=(16,))
     seen["gathered"] = multihost_utils.process_allgather(array, tiled=True)

@@ -1,28 +1,19 @@
 """Two real `jax.distributed` processes with two devices each, over loopback, against one process."""
 
-import os
 import pickle
 import re
-import socket
-import subprocess
-import sys
-from contextlib import ExitStack
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from dataset_client.tpu import configure_embeddings
-from dispatcher import DispatchServer
-from tests.tpu import recommender
+from tests.tpu import host_program, ranks, recommender
 from tests.tpu.helpers import whole
 
 
 @pytest.fixture(scope="module")
 def coordinator():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    return ranks.free_address()
 
 
 @pytest.fixture(scope="module")
@@ -30,18 +21,32 @@ def hosts(coordinator, tmp_path_factory):
     """What each process of `host_program` saw."""
     folder = tmp_path_factory.mktemp("hosts")
     outputs = [folder / f"{index}.pickle" for index in range(2)]
-    with ExitStack() as stack:
-        dispatcher = stack.enter_context(DispatchServer())
-        environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-        environment |= {"JAX_PLATFORMS": "cpu", "DATASET_SERVICE_ADDRESS": dispatcher.target}
-        processes = []
-        for index, output in enumerate(outputs):
-            command = [sys.executable, "-m", "tests.tpu.host_program", coordinator, str(index), output]
-            process = stack.enter_context(subprocess.Popen(command, env=environment, cwd=Path(__file__).parents[2]))
-            stack.callback(process.kill)
-            processes.append(process)
-        assert [process.wait(timeout=100) for process in processes] == [0, 0]
+    ranks.run([["-m", host_program.__name__, coordinator, index, output] for index, output in enumerate(outputs)])
     return [pickle.loads(output.read_bytes()) for output in outputs]
+
+
+def test_hosts_share_one_local_cluster(hosts):
+    assert hosts[0]["service"] == hosts[1]["service"] == hosts[1]["service again"]
+
+
+@pytest.mark.parametrize(
+    ("layout", "consumers", "order"),
+    [
+        ("split", [(0, 2), (1, 2)], [0, 1, 2, 3]),
+        ("reversed", [(1, 2), (0, 2)], [0, 1, 2, 3]),
+        ("shared", [(0, 1), (0, 1)], [0, 1, 2, 3]),
+        ("interleaved", [(0, 2), (1, 2)], [0, 2, 1, 3]),
+    ],
+)
+def test_feeds_of_all_hosts_make_the_global_batches(hosts, layout, consumers, order):
+    assert [host[layout]["consumer"] for host in hosts] == consumers
+    assert hosts[0][layout]["states"] == hosts[1][layout]["states"]
+    expected = list(host_program.ROWS.batch(8, "pad"))
+    for host in hosts:
+        assert len(host[layout]["batches"]) == len(expected)
+        for batch, rows in zip(host[layout]["batches"], expected, strict=True):
+            for name, values in rows.items():
+                np.testing.assert_array_equal(batch[name], values.reshape(4, 2)[order].ravel())
 
 
 def test_pieces_of_all_hosts_make_one_array(hosts):
@@ -70,6 +75,7 @@ def test_training_matches_one_process_and_resumes_on_one(hosts):
     [
         ("no global shape", "ValueError: .*global_shape", None),
         ("short pieces", "no failure", r"ValueError: .*host 1 .*\(12,\), not global_shape=\(16,\)"),
+        ("private dataset", "ValueError: .*host 0 consumer 0 of 2", "ValueError: .*host 1 consumer 1 of 2"),
         ("other config", "HostMismatchError: .*seed is 0 on host 0 .*; 1 on host 1", None),
         ("failed compile", "CompilationError: .*on host 1 .*KeyError: 'typo'", None),
         ("bad id", "HostFailedError: .*host 1 .*'item' has the id 13", "ValueError: .*'item' has the id 13"),
