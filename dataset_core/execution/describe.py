@@ -181,5 +181,5 @@ def _measure(scan: Scan, passage: Passage) -> Measures:
         return Measures(1, 1, 1)
     expansion = 1.0
     for stage, before, after in zip(scan.stages, filled, filled[1:], strict=False):
-        expansion *= 1 if stage.never_adds else len(after) / len(before)
+        expansion *= stage.expansion(before, after)
     return Measures(filled[0].nbytes / len(filled[0]), filled[-1].nbytes / len(filled[-1]), expansion)

@@ -1,36 +1,61 @@
 """Finding the files that a path, a folder, a glob or a list names."""
 
 import fnmatch
+import functools
+import hashlib
 import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 import pyarrow.fs
 import tenacity
 
-from dataset_core.errors import SchemaError, SourceError
+from dataset_core.errors import SourceError
 from dataset_core.seeds import derive
+from dataset_core.sources import storage
 
 PathArg = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 T = TypeVar("T")
+Item = TypeVar("Item")
 
+SAMPLED_FILES = 32
+_END_BYTES = 4096
+_SIDECAR_SUFFIXES = (".crc", ".csv", ".idx", ".json", ".lock", ".log", ".md", ".py", ".txt", ".yaml", ".yml")
+_MARKERS = re.compile(
+    r"(readme|licen[cs]e)(\.md|\.txt)?|(dataset_info|dataset_dict|state)\.json|thumbs\.db|desktop\.ini|.*_\$folder\$",
+    re.IGNORECASE,
+)
 _WILDCARD = re.compile(r"[*?[]")
 _PERMANENT = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 
 
 def retry_transient(call: Callable[[], T]) -> T:
     """Calls again, for about six seconds, while storage fails in a way that may pass."""
+    try:
+        return call()  # setting up the retries costs as much as reading a small file
+    except _PERMANENT:
+        raise
+    except OSError:
+        pass
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(lambda e: isinstance(e, OSError) and not isinstance(e, _PERMANENT)),
         wait=tenacity.wait_exponential(0.05, exp_base=3),
         stop=tenacity.stop_after_attempt(6),
         reraise=True,
     )(call)
+
+
+class File(NamedTuple):
+    name: str
+    size: int
+
+    def __str__(self) -> str:
+        return self.name
 
 
 @dataclass(frozen=True)
@@ -53,36 +78,53 @@ class FileSet:
             patterns.append(os.path.abspath(os.path.expanduser(text)) if local else text)
         if not patterns:
             raise ValueError("the list of paths is empty")
-        return cls(tuple(patterns), filesystem)
+        return cls(tuple(patterns), storage.checked(filesystem))
 
     def locate(self, file: str) -> tuple[pyarrow.fs.FileSystem, str]:
-        if self.filesystem is not None:
-            return self.filesystem, file
-        if "://" in file:
-            return pyarrow.fs.FileSystem.from_uri(file)  # type: ignore[no-any-return]
-        return pyarrow.fs.LocalFileSystem(), file
+        return storage.locate(file, self.filesystem)
 
     def is_local(self, file: str) -> bool:
         return isinstance(self.locate(file)[0], pyarrow.fs.LocalFileSystem)
 
-    def find(self, is_data: Callable[[str], bool]) -> list[str]:
+    def find(self, is_data: Callable[[str], bool]) -> list[File]:
         """The files, sorted within each pattern. In a folder, `is_data` picks them by name."""
-        found = []
-        for pattern in self.patterns:
+
+        def expand(pattern: str) -> list[File]:
             try:
-                found += retry_transient(lambda: sorted(self._expand(pattern, is_data)))  # noqa: B023
+                return retry_transient(lambda: sorted(set(self._expand(pattern, is_data))))
             except (OSError, pa.ArrowException) as error:
                 raise SourceError(f"cannot list {pattern}: {error}") from error
-        return found
 
-    def _expand(self, pattern: str, is_data: Callable[[str], bool]) -> list[str]:
+        return [file for found in each(expand, self.patterns, self.is_local(self.patterns[0])) for file in found]
+
+    def open(self, file: File) -> pa.NativeFile:
+        filesystem, path = self.locate(file.name)
+        handle = filesystem.open_input_file(path)
+        if handle.size() != file.size:
+            handle.close()
+            raise SourceError(f"{file.name} changed after the dataset was registered; register it again")
+        return handle
+
+    def identify(self, found: Sequence[File], *options: object) -> str:
+        """A fingerprint of every file's name and size, and of both ends of a sample of them."""
+
+        def ends(file: File) -> bytes:
+            with self.open(file) as handle:
+                size = min(file.size, _END_BYTES)
+                return hashlib.sha256(handle.read_at(size, 0) + handle.read_at(size, file.size - size)).digest()
+
+        sample = inspect_each(spread([file for file in found if file.size]), ends)
+        names = [file.name.lstrip("/") for file in found]
+        return fingerprint(names, [[file.size for file in found], sample, *options])
+
+    def _expand(self, pattern: str, is_data: Callable[[str], bool]) -> list[File]:
         wildcard = _WILDCARD.search(pattern)
         # A path such as "run[1]/a.parquet" is itself before it is a pattern.
-        if wildcard is None or ("://" not in pattern and self._kind(pattern) != pyarrow.fs.FileType.NotFound):
-            kind = self._kind(pattern)
-            if kind == pyarrow.fs.FileType.File:
-                return [pattern]
-            if kind == pyarrow.fs.FileType.NotFound:
+        if wildcard is None or ("://" not in pattern and self._info(pattern).type != pyarrow.fs.FileType.NotFound):
+            info = self._info(pattern)
+            if info.type == pyarrow.fs.FileType.File:
+                return [File(pattern, info.size)]
+            if info.type == pyarrow.fs.FileType.NotFound:
                 raise SourceError(f"{pattern} does not exist. The path must be valid on every worker.")
             found = self._match(pattern.rstrip("/"), [], is_data)
             if not found:
@@ -92,13 +134,13 @@ class FileSet:
         found = self._match(pattern[: max(cut, 0)], pattern[cut + 1 :].strip("/").split("/"), is_data)
         if not found:
             raise SourceError(f"no file matches {pattern}. The path must be valid on every worker.")
-        return list(set(found))
+        return found
 
-    def _kind(self, file: str) -> pyarrow.fs.FileType:
+    def _info(self, file: str) -> pyarrow.fs.FileInfo:
         filesystem, path = self.locate(file)
-        return filesystem.get_file_info(path).type
+        return filesystem.get_file_info(path)
 
-    def _match(self, folder: str, steps: list[str], is_data: Callable[[str], bool]) -> list[str]:
+    def _match(self, folder: str, steps: list[str], is_data: Callable[[str], bool]) -> list[File]:
         """Files under `folder` that match the steps of a glob; with none left, all its data files."""
         filesystem, path = self.locate(folder + "/")
         entries = filesystem.get_file_info(pyarrow.fs.FileSelector(path, allow_not_found=True))
@@ -112,21 +154,41 @@ class FileSet:
             if entry.type == pyarrow.fs.FileType.Directory:
                 found += self._match(child, steps if step == "**" else steps[1:], is_data)
             elif len(steps) <= 1 and (step.strip("*") or is_data(name)):
-                found.append(child)
+                found.append(File(child, entry.size))
         return found
 
 
-def inspect_each(files: Sequence[str], inspect: Callable[[str], T]) -> list[T]:
-    """Runs `inspect` on every file, several at a time, naming the file if it fails."""
+@functools.cache
+def data_files(*own: str) -> Callable[[str], bool]:
+    """Passes over what people keep beside data, apart from a format's `own` suffixes. Other names count as data."""
+    others = tuple(suffix for suffix in _SIDECAR_SUFFIXES if suffix not in own)
+    return lambda name: not (name.lower().endswith(others) or _MARKERS.fullmatch(name))
 
-    def attempt(file: str) -> T:
+
+def spread(items: Sequence[T]) -> list[T]:
+    """A sample that holds the first and the last, and others evenly between."""
+    count = min(len(items), SAMPLED_FILES)
+    return [items[i * (len(items) - 1) // max(1, count - 1)] for i in range(count)]
+
+
+def each(function: Callable[[Item], T], items: Sequence[Item], local: bool) -> list[T]:
+    """Threads hide the latency of remote storage. On a local disk they only contend."""
+    if local or len(items) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(16, "dataset-service-storage") as pool:
+        return list(pool.map(function, items))
+
+
+def inspect_each(files: Sequence[Item], inspect: Callable[[Item], T], local: bool = False) -> list[T]:
+    """Runs `inspect` on every file, naming the file if it fails."""
+
+    def attempt(file: Item) -> T:
         try:
             return retry_transient(lambda: inspect(file))
         except (OSError, pa.ArrowException) as error:
             raise SourceError(f"cannot read {file}: {error}") from error
 
-    with ThreadPoolExecutor(16, "dataset-service-inspect") as pool:
-        return list(pool.map(attempt, files))
+    return each(attempt, files, local)
 
 
 def fingerprint(files: Sequence[str], versions: Sequence[object]) -> str:
@@ -134,31 +196,3 @@ def fingerprint(files: Sequence[str], versions: Sequence[object]) -> str:
     files = [posixpath.normpath(f"/{file}") for file in files]
     shared = len(posixpath.commonpath([posixpath.dirname(file) for file in files]))
     return f"{derive([file[shared:] for file in files], list(versions)):016x}"
-
-
-def unify(schemas: dict[str, pa.Schema], columns: Sequence[str] | None) -> pa.Schema:
-    """One schema for all files: columns may be reordered or widened, but not missing."""
-    distinct: dict[pa.Schema, str] = {}
-    for file, schema in schemas.items():
-        distinct.setdefault(schema, file)
-    fields = []
-    for name in columns or dict.fromkeys(name for schema in distinct for name in schema.names):
-        field, origin = None, ""
-        for schema, file in distinct.items():
-            if schema.names.count(name) != 1:
-                problem = "is repeated in" if name in schema.names else "is not in"
-                raise SchemaError(
-                    f"column {name!r} {problem} {file}, which has {schema.names}. "
-                    "Pass columns=[...] with names that every file has once."
-                )
-            both = [pa.schema([each]) for each in (field, schema.field(name)) if each is not None]
-            try:
-                field = pa.unify_schemas(both, promote_options="permissive").field(0)
-            except pa.ArrowException:
-                raise SchemaError(
-                    f"column {name!r} is {both[0].types[0]} in {origin} but {both[1].types[0]} in {file}. "
-                    "Rewrite one of them, or leave the column out with columns=[...]."
-                ) from None
-            origin = origin or file
-        fields.append(field)
-    return pa.schema(fields)

@@ -20,7 +20,7 @@ class RangeSource(IndexedSource):
     def inspect(self) -> Listing:
         return Listing(pa.schema([("id", pa.int64())]), [Split(len(self.values))], repr(self.values))
 
-    def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split | None = None) -> pa.RecordBatch:
+    def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> pa.RecordBatch:
         places = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
         ids = self.values.start + places * self.values.step
         column = pa.Array.from_buffers(pa.int64(), len(ids), [None, pa.py_buffer(ids)])
@@ -47,7 +47,7 @@ class TableSource(IndexedSource):
         table = pa.ipc.open_stream(self.stream).read_all()
         return Listing(table.schema, [Split(table.num_rows)], hashlib.sha256(self.stream).hexdigest())
 
-    def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split | None = None) -> pa.RecordBatch:
+    def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> pa.RecordBatch:
         batches = list(pa.ipc.open_stream(self.stream))
         places = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
         starts = np.cumsum([0, *map(len, batches)])

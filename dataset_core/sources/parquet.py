@@ -1,10 +1,11 @@
-"""Parquet files. A split is a row group."""
+"""Parquet files, plain or in Hive partitions. A split is a row group."""
 
 import functools
 import hashlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -12,10 +13,12 @@ import pyarrow.parquet as pq
 from dataset_core.arrays.types import plain_schema
 from dataset_core.errors import SourceError
 from dataset_core.limits import MIB
-from dataset_core.sources import files
+from dataset_core.sources import files, hive
 from dataset_core.sources.base import Listing, Source, Split
+from dataset_core.sources.schemas import unify
 
-_NOT_DATA = (".crc", ".csv", ".json", ".log", ".md", ".py", ".txt", ".yaml", ".yml")
+if TYPE_CHECKING:
+    from dataset_core.sources.predicates import Predicate
 
 
 class _Footer(NamedTuple):
@@ -36,23 +39,42 @@ class ParquetSource(Source):
 
     paths: files.FileSet
     columns: tuple[str, ...] | None
+    predicate: "Predicate | None" = None  # only rules out files and row groups; `Where` picks the rows
+    partitioning: bool = True
 
     def files(self) -> list[str]:
-        return self.paths.find(lambda name: not name.lower().endswith(_NOT_DATA))
+        return [file.name for file in self.paths.find(files.data_files())]
 
     def inspect(self) -> Listing:
-        names = self.files()
-        summaries = files.inspect_each(names, self._summarise)
-        found = list(zip(names, summaries, strict=True))
+        found = self.paths.find(files.data_files())
+        names = [file.name for file in found if file.size] or [found[0].name]
+        key_schema, values = hive.partitions(names) if self.partitioning else (pa.schema([]), [{}] * len(names))
+        keys, columns = dict(zip(names, values, strict=True)), self.columns
+
+        def with_keys(stored: pa.Schema) -> pa.Schema:
+            return pa.schema([*stored, *(key for key in key_schema if key.name not in stored.names)])
+
+        if self.predicate:
+            stored = files.inspect_each(names[:1], self._summarise)[0].schema
+            needed = self.predicate.columns(with_keys(stored))
+            columns = columns and tuple(dict.fromkeys([*columns, *needed]))
+            admitted = self.predicate.admits([_absent(each, stored) for each in values], with_keys(stored))
+            names = list(itertools.compress(names, admitted)) or names[:1]
+        summaries = files.inspect_each(names, self._summarise, self.paths.is_local(names[0]))
         # A file without rows often has other types, or no columns at all.
-        schemas = {name: s.schema for name, s in found if any(s.group_rows)} or {names[0]: summaries[0].schema}
-        schema = files.unify(schemas, self.columns)
-        splits = []
-        for name, summary in found:
-            first_row = 0
-            for group, rows in enumerate(summary.group_rows):
-                splits.append(Split(rows, name, (group, summary.version), first_row))
-                first_row += rows
+        filled = {name: s for name, s in zip(names, summaries, strict=True) if any(s.group_rows)}
+        extended = functools.cache(with_keys)
+        schema = unify({name: extended(s.schema) for name, s in (filled or {names[0]: summaries[0]}).items()}, columns)
+
+        def splits_of(name: str) -> list[Split]:
+            summary = filled[name]
+            constants, starts = _absent(keys[name], summary.schema), [0, *itertools.accumulate(summary.group_rows)]
+            groups: Iterable[int] = range(len(summary.group_rows))
+            if self.predicate:
+                groups = sorted(self.predicate.row_groups(self.paths, name, constants, extended(summary.schema)))
+            return [Split(summary.group_rows[i], name, (i, summary.version, constants), starts[i]) for i in groups]
+
+        splits = list(itertools.chain(*files.inspect_each(list(filled), splits_of, local=not self.predicate)))
         return Listing(
             schema,
             splits,
@@ -63,7 +85,7 @@ class ParquetSource(Source):
         )
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
-        group, version = split.locator
+        group, version, constants = split.locator
         filesystem, path = self.paths.locate(split.file)
         info = filesystem.get_file_info(path)
         footer = _cached_footer(self, split.file, info.size, info.mtime_ns)
@@ -78,7 +100,12 @@ class ParquetSource(Source):
                 page_checksum_verification=True,
             )
             try:
-                yield from reader.iter_batches(batch_rows, [group], schema.names, use_threads=False)
+                stored = [name for name in schema.names if name not in constants]
+                for batch in reader.iter_batches(batch_rows, [group], stored, use_threads=False):
+                    for key in constants.keys() & schema.names:
+                        value = pa.scalar(constants[key], schema.field(key).type)
+                        batch = batch.append_column(key, pa.repeat(value, len(batch)))
+                    yield batch
             except OSError as error:
                 if _is_damage(error):
                     raise SourceError(f"{split.file} is corrupt in row group {group}: {error}") from error
@@ -111,6 +138,11 @@ class ParquetSource(Source):
 def _cached_footer(source: ParquetSource, file: str, size: int, modified: int) -> _Footer:
     """Parsing a footer costs as much as all its row groups, so it is not done for each of them."""
     return source.read_footer(file)
+
+
+def _absent(keys: dict[str, Any], stored: pa.Schema) -> dict[str, Any]:
+    """A partition key that the file also stores is read from the file."""
+    return {key: value for key, value in keys.items() if key not in stored.names}
 
 
 def _is_damage(error: OSError) -> bool:

@@ -1,0 +1,75 @@
+"""Text files, a row for each line, and the cutting into lines that other text formats share."""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from dataset_core import limits
+from dataset_core.errors import LimitError, SourceError
+from dataset_core.sources import ranges
+from dataset_core.sources.base import Split
+from dataset_core.sources.schemas import first_bad
+from dataset_core.sources.streams import Opened, StreamSource
+
+
+def next_line(opened: Opened) -> bytes:
+    line = opened.stream.readline(limits.ROW_BYTES)
+    if len(line) == limits.ROW_BYTES:
+        raise LimitError(f"{opened.split.label} has a line longer than a row may be, {limits.ROW_BYTES:,} bytes")
+    return line
+
+
+def chunks(opened: Opened) -> Iterator[bytes]:
+    """Whole lines, many at a time."""
+    stream = opened.stream
+    if opened.split.first_byte:
+        next_line(opened)  # the split before has the line that crosses into this one
+    elif stream.peek(3).startswith(codecs.BOM_UTF8):
+        stream.read(3)
+    while chunk := stream.read(int(max(0, min(opened.chunk_bytes, opened.stop - stream.tell())))):
+        yield chunk if chunk.endswith(b"\n") else chunk + next_line(opened)
+
+
+def lines(opened: Opened) -> Iterator[pa.Array]:
+    """Arrays of lines that each end in one "\\n", whichever of the three endings they had."""
+    for chunk in chunks(opened):
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if not chunk.endswith(b"\n"):
+            chunk += b"\n"
+        yield ranges.cut(chunk, np.append(0, np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord("\n")) + 1))
+
+
+def as_text(values: pa.Array, label: str, first_line: int) -> pa.Array:
+    try:
+        return values.cast(pa.string())
+    except pa.ArrowInvalid:
+        bad = first_bad(values, lambda some: some.cast(pa.string()))
+        raise SourceError(
+            f"line {first_line + bad} of {label} is not UTF-8: {values[bad].as_py()[:60]!r}. Pass the file's "
+            "encoding=, such as 'cp1252' or 'utf-16', or its compression=."
+        ) from None
+
+
+@dataclass(frozen=True, eq=False)
+class TextSource(StreamSource):
+    name = "read_text"
+    suffixes = (".txt", ".log", ".md", ".py")
+
+    @property
+    def cuttable(self) -> bool:
+        return self.encoding == "utf-8"
+
+    def records(self, opened: Opened) -> Iterator[pa.RecordBatch]:
+        return (pa.record_batch({"line": each}) for each in lines(opened))
+
+    def learn(self, samples: dict[str, pa.RecordBatch]) -> pa.Schema:
+        return pa.schema([("text", pa.string())])
+
+    def decode(self, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema) -> pa.RecordBatch:
+        data, offsets = ranges.layout(batch["line"])
+        text = as_text(ranges.gather(data, offsets[:-1], offsets[1:] - 1), split.label, row + 1)
+        return pa.RecordBatch.from_arrays([text], schema=schema)

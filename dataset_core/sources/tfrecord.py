@@ -1,0 +1,123 @@
+"""TFRecord files. A record is its length, a checksum of that, its bytes, and a checksum of those."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import google_crc32c
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from dataset_core.errors import SchemaError, SourceError
+from dataset_core.sources import ranges, schemas, tf_example
+from dataset_core.sources.base import Split
+from dataset_core.sources.streams import Opened, StreamSource
+
+_HEAD, _TAIL = 12, 4
+_length_at = struct.Struct("<Q").unpack_from
+
+
+@dataclass(frozen=True, eq=False)
+class TFRecordSource(StreamSource):
+    name = "read_tfrecord"
+
+    raw: bool = False
+
+    def records(self, opened: Opened) -> Iterator[pa.RecordBatch]:
+        rest, number, wanted = b"", 0, opened.chunk_bytes
+        while more := opened.stream.read(wanted):
+            chunk = rest + more
+            offsets = _walk(chunk)
+            _check_lengths(chunk, offsets, opened.split.label, number)
+            starts = np.array(offsets if offsets[-1] <= len(chunk) else offsets[:-1], np.int64)
+            yield pa.record_batch({"framed": ranges.cut(chunk, starts)})
+            rest, number = chunk[starts[-1] :], number + len(starts) - 1
+            wanted = max(opened.chunk_bytes, offsets[-1] - len(chunk))
+        if rest:
+            raise SourceError(f"{opened.split.label} is truncated in record {number}")
+
+    def learn(self, samples: dict[str, pa.RecordBatch]) -> pa.Schema:
+        if self.raw:
+            return pa.schema([("record", pa.binary())])
+        found = {
+            file: self._examples(_payloads(batch["framed"], file, 0), file, 0).infer(self.columns)
+            for file, batch in samples.items()
+            if len(batch)
+        }
+        lists = {field.name for schema in found.values() for field in schema if pa.types.is_list(field.type)}
+        for file, schema in found.items():
+            found[file] = pa.schema(
+                (name, pa.list_(kind) if name in lists and not pa.types.is_list(kind) else kind)
+                for name, kind in zip(schema.names, schema.types, strict=True)
+            )
+        schema = schemas.settle(found, self.columns, self.declared)
+        if not schema:
+            raise SourceError(f"the records of {next(iter(samples))} hold no features. Pass raw=True for their bytes.")
+        return schema
+
+    def decode(self, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema) -> pa.RecordBatch:
+        records = _payloads(batch["framed"], split.label, row)
+        if self.raw:
+            return pa.RecordBatch.from_arrays([records.cast(pa.binary())], schema=schema)
+
+        def parse(some: pa.Array) -> pa.RecordBatch:
+            examples = self._examples(some, split.label, row)
+            if self.columns is None and (new := examples.names.keys() - set(schema.names)):
+                raise ValueError(f"it has the new feature {min(new)!r}")
+            return pa.RecordBatch.from_arrays([examples.column(field) for field in schema], schema=schema)
+
+        try:
+            return parse(records)
+        except ValueError as error:
+            raise SchemaError(
+                f"record {row + schemas.first_bad(records, parse)} of {split.label} does not fit the schema: {error}. "
+                "Declare the feature with schema={name: <pyarrow type>}, such as pa.list_(pa.int64()), or leave it "
+                "out with columns=[...]."
+            ) from None
+
+    def _examples(self, records: pa.Array, label: str, first: int) -> tf_example.Examples:
+        try:
+            return tf_example.Examples(records)
+        except ValueError as error:
+            bad = first + schemas.first_bad(records, tf_example.Examples)
+            raise SourceError(
+                f"record {bad} of {label} is not a tf.Example: {error}. Pass raw=True and parse it in a `map`."
+            ) from None
+
+
+def _walk(chunk: bytes) -> list[int]:
+    """Where each record starts, and where the last ends. Each place follows from the one before, so this is a loop."""
+    offsets, at, last = [0], 0, len(chunk) - _HEAD
+    while at <= last:
+        at += _length_at(chunk, at)[0] + _HEAD + _TAIL
+        offsets.append(at)
+    return offsets
+
+
+def _masked(checksums: Iterator[int]) -> NDArray[np.uint32]:
+    plain = np.fromiter(checksums, np.uint32)
+    return ((plain >> 15) | (plain << 17)) + np.uint32(0xA282EAD8)
+
+
+def _words(data: bytes | ranges.Bytes, kind: str, places: ranges.Offsets) -> NDArray[np.unsignedinteger]:
+    size = np.dtype(kind).itemsize
+    return np.ndarray((max(0, len(data) - size + 1),), kind, memoryview(data), strides=(1,))[places]
+
+
+def _check_lengths(chunk: bytes, offsets: list[int], label: str, first: int) -> None:
+    starts = np.array(offsets[:-1], np.int64)
+    lengths, which = np.unique(_words(chunk, "<u8", starts), return_inverse=True)
+    expected = _masked(map(google_crc32c.value, lengths.view("V8").tolist()))[which]
+    if len(bad := np.flatnonzero(expected != _words(chunk, "<u4", starts + 8))):
+        hint = "" if first + bad[0] else " It may not be a TFRecord file, or may need compression='gzip' or 'zlib'."
+        raise SourceError(f"{label} is corrupt: the length of record {first + bad[0]} fails its checksum.{hint}")
+
+
+def _payloads(framed: pa.Array, label: str, first: int) -> pa.Array:
+    data, offsets = ranges.layout(framed)
+    records = ranges.gather(data, offsets[:-1] + _HEAD, offsets[1:] - _TAIL)
+    found = _masked(map(google_crc32c.value, records.to_numpy(zero_copy_only=False)))
+    if len(bad := np.flatnonzero(found != _words(data, "<u4", offsets[1:] - _TAIL))):
+        raise SourceError(f"{label} is corrupt: record {first + bad[0]} fails its checksum")
+    return records
