@@ -1,0 +1,109 @@
+"""`to_tf_dataset`, in an environment with TensorFlow."""
+
+import decimal
+
+import ml_dtypes
+import numpy as np
+import pyarrow as pa
+import pytest
+import tensorflow as tf
+
+import dataset_client as dc
+from tests.support import ids
+
+TABLE = pa.table(
+    {
+        "user": [{"age": 1.5}, {"age": 2.5}, {"age": 3.5}],
+        "id": [0, 1, 2**40],
+        "flag": [True, False, True],
+        "name": ["a", "é", ""],
+        "time": pa.array([1, 2, 3], pa.timestamp("ms")),
+        "point": pa.array([[1, 2], [3, 4], [5, 6]], pa.list_(pa.float32(), 2)),
+        "tokens": [[1, 2], [], [3]],
+        "words": [["x"], ["y", "z"], []],
+    }
+)
+ROWS = {
+    **TABLE.to_pydict(),
+    "user": {"age": [1.5, 2.5, 3.5]},
+    "name": [b"a", "é".encode(), b""],
+    "time": [1, 2, 3],
+    "words": [[b"x"], [b"y", b"z"], []],
+}
+
+
+def listed(batch):
+    return tf.nest.map_structure(
+        lambda value: value.to_list() if isinstance(value, tf.RaggedTensor) else np.asarray(value).tolist(), batch
+    )
+
+
+@pytest.mark.parametrize("batch_format", ["numpy", "arrow"])
+def test_signature_and_values(service, batch_format):
+    with dc.distribute(dc.from_arrow(TABLE).batch(3, "pad"), service, batch_format=batch_format) as dataset:
+        batches = dataset.to_tf_dataset()
+        assert batches.element_spec == {
+            "user": {"age": tf.TensorSpec([3], tf.float64)},
+            "id": tf.TensorSpec([3], tf.int64),
+            "flag": tf.TensorSpec([3], tf.bool),
+            "name": tf.TensorSpec([3], tf.string),
+            "time": tf.TensorSpec([3], tf.int64),
+            "point": tf.TensorSpec([3, 2], tf.float32),
+            "tokens": tf.RaggedTensorSpec([3, None], tf.int64, 1),
+            "words": tf.RaggedTensorSpec([3, None], tf.string, 1),
+            "_valid": tf.TensorSpec([3], tf.bool),
+        }
+        assert list(map(listed, batches)) == [ROWS | {"_valid": [True] * 3}]
+
+
+def test_rows_without_batch(service):
+    with dc.distribute(dc.from_arrow(TABLE), service) as dataset:
+        rows = dataset.to_tf_dataset()
+        assert rows.element_spec["tokens"] == tf.TensorSpec([None], tf.int64)
+        assert list(map(listed, rows.ragged_batch(3))) == [ROWS]
+
+
+def test_images_of_different_sizes_and_bfloat16(service):
+    def draw(row):
+        image = np.arange(2 * row["id"] + 2, dtype=np.uint8).reshape(-1, 2)
+        return {"image": image, "x": np.array([np.inf, np.nan, 0.1], ml_dtypes.bfloat16)}
+
+    pipeline = dc.range(2).map(draw, schema={"image": dc.RaggedTensorType(pa.uint8(), 2)})
+    with dc.distribute(pipeline.batch(3), service) as dataset:
+        batches = dataset.to_tf_dataset()
+        assert batches.element_spec["x"] == tf.TensorSpec([None, 3], tf.bfloat16)
+        (batch,) = batches
+    assert batch["image"].to_list() == [[[0, 1]], [[0, 1], [2, 3]]]
+    assert batch["x"][0].numpy().tobytes() == draw({"id": 0})["x"].tobytes()
+
+
+def test_each_pass_is_an_epoch_and_a_state_resumes(service):
+    pipeline = dc.range(20).shuffle(seed=0).batch(6)
+    with dc.distribute(pipeline, service) as dataset:
+        batches = dataset.to_tf_dataset()
+        assert ids(batches.as_numpy_iterator()) == ids(pipeline)
+        iterator = batches.as_numpy_iterator()
+        first = ids([next(iterator)])
+        state = dataset.state_dict()
+        del iterator
+        dataset.load_state_dict(state)
+        assert first + ids(batches.as_numpy_iterator()) == ids(pipeline.iterate(epoch=1))
+
+
+def test_keras_fits_on_the_local_cluster():
+    x = np.random.default_rng(0).normal(size=(256, 2)).astype(np.float32)
+    model = tf.keras.Sequential([tf.keras.layers.Dense(1)])
+    model.compile(tf.keras.optimizers.SGD(0.1), "mse")
+    with dc.distribute(dc.from_numpy({"x": x, "y": x @ np.float32([1, -2])}).batch(32)) as dataset:
+        pairs = dataset.to_tf_dataset().map(lambda batch: (batch["x"], batch["y"]))
+        losses = model.fit(pairs.repeat(), steps_per_epoch=len(dataset), epochs=3, verbose=0).history["loss"]
+    assert losses[-1] < 0.01 * losses[0]
+
+
+def test_errors_name_the_column(service):
+    with dc.distribute(dc.from_arrow(pa.table({"price": [decimal.Decimal(1)]})).batch(1), service) as dataset:  # noqa: SIM117
+        with pytest.raises(TypeError, match="'price' holds decimal"):
+            dataset.to_tf_dataset()
+    with dc.distribute(dc.from_arrow(pa.table({"name": ["a", None]})).batch(2), service) as dataset:  # noqa: SIM117
+        with pytest.raises(tf.errors.OpError, match="'name' holds a null"):
+            list(dataset.to_tf_dataset())
