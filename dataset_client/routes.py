@@ -1,29 +1,37 @@
 """A dataset's connections to workers, and the choice of protocol for each."""
 
 import contextlib
+import logging
+import os
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from dataset_client.transports import GrpcTransport, ShmTransport, TcpTransport, Transport
+from dataset_client.reach import Reach
+from dataset_client.transports import GrpcTransport, RelayTransport, ShmTransport, TcpTransport, Transport
 from dataset_core.errors import ConflictError
 from dataset_core.net import frames, rpc
 from dataset_core.protos import service_pb2 as pb
+
+_log = logging.getLogger("dataset_service")
 
 
 @dataclass(eq=False)
 class _Route:
     info: pb.WorkerInfo
     protocol: str | None = None  # the one that last worked
+    doubtful: bool = True  # until its reach is looked into, and again after each failure
     idle: list[Transport] = field(default_factory=list)
     busy: set[Transport] = field(default_factory=set)
     maps: list[pa.Buffer] = field(default_factory=list)
 
 
 class Routes:
-    """`relay` is the dispatcher's address: the last resort of the default protocol."""
+    """`relay` is the dispatcher's address. The default protocol goes through it only while no worker can be
+    reached: as long as one can, the dispatcher moves blocks there, which scales where the relay does not.
+    """
 
     def __init__(
         self,
@@ -33,7 +41,9 @@ class Routes:
         compression: str | None,
         relay: str | None = None,
     ) -> None:
-        self._credentials, self._host, self._relay = credentials, host, relay
+        self._credentials, self._host = credentials, host
+        proxied = os.environ.get("DATASET_SERVICE_USE_PROXY") == "1"  # gRPC then gets where a socket does not
+        self._relay, self._reach = None if protocol or proxied else relay, Reach()
         self._protocol, self._compression = protocol, compression or ""
         self._lock = threading.RLock()
         self._routes: dict[str, _Route] = {}
@@ -67,11 +77,18 @@ class Routes:
                 while route.idle:
                     route.idle.pop().close()
             self._routes = {worker: self._routes.get(worker) or _Route(info) for worker, info in workers.items()}
+        if not workers:
+            self._reach.close()
 
     def borrow(self, worker: str) -> Transport:
         with self._lock:
             if (route := self._routes.get(worker)) is None:
                 raise ConnectionError("it has left")
+        if route.protocol == "relay" and not self._cut_off(route):
+            route.protocol = None
+        with self._lock:
+            while route.protocol != "relay" and route.idle and isinstance(route.idle[-1], RelayTransport):
+                route.idle.pop().close()
             transport = route.idle.pop() if route.idle else None
         transport = transport or self._connect(route)
         with self._lock:
@@ -86,6 +103,7 @@ class Routes:
         with self._lock:
             if route := self._routes.get(worker):
                 route.busy.discard(transport)
+                route.doubtful |= not healthy
             if route and healthy:
                 route.idle.append(transport)
             else:
@@ -93,10 +111,26 @@ class Routes:
 
     def _connect(self, route: _Route) -> Transport:
         *others, last = sorted(self.protocols(route.info), key=lambda name: name != route.protocol)
+        if others[:1] == ["shm"]:
+            with contextlib.suppress(OSError):
+                return self._open(route, others.pop(0))
+        if route.doubtful and self._cut_off(route):
+            return self._open(route, "relay")
+        route.doubtful = True
         for name in others:
             with contextlib.suppress(OSError):
                 return self._open(route, name)
         return self._open(route, last)
+
+    def _cut_off(self, route: _Route) -> bool:
+        """Whether the relay is the only way to this worker and to all others."""
+        with self._lock:
+            routes = list(self._routes.values())
+        if not (self._relay and route.info.grpc) or any(
+            each.protocol == "shm" and not each.doubtful for each in routes
+        ):
+            return False
+        return self._reach.cut_off(route.info, [each.info for each in routes])
 
     def _open(self, route: _Route, protocol: str) -> Transport:
         info, credentials = route.info, self._credentials
@@ -105,7 +139,11 @@ class Routes:
             transport = ShmTransport(info.shm_address, credentials.token, route.maps)
         elif protocol == "tcp":
             transport = TcpTransport(info.tcp_address, credentials, self._compression)
-        else:
+        elif protocol == "grpc":
             transport = GrpcTransport(info.address, credentials, self._compression)
-        route.protocol = protocol
+        else:
+            transport = RelayTransport(self._relay or "", info.id, credentials, self._compression)
+            if route.protocol != protocol:
+                _log.info("No worker can be reached; reading %s through the dispatcher", info.address)
+        route.protocol, route.doubtful = protocol, protocol == "relay"
         return transport

@@ -1,10 +1,10 @@
-"""The three ways to fetch pieces of blocks from a worker. Each failure to reach it is an OSError."""
+"""The ways to fetch pieces of blocks from a worker. Each failure to reach it is an OSError."""
 
 import abc
 import mmap
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import grpc
 import pyarrow as pa
@@ -15,7 +15,7 @@ from dataset_core.arrays.picks import Rows
 from dataset_core.errors import AuthenticationError, from_failure
 from dataset_core.net import addresses, frames, rpc
 from dataset_core.protos import service_pb2 as pb
-from dataset_core.protos.service_pb2_grpc import WorkerStub
+from dataset_core.protos.service_pb2_grpc import DispatcherStub, WorkerStub
 
 Wanted = Sequence[tuple[int, Rows]]  # tickets, and rows of their blocks
 
@@ -123,9 +123,9 @@ class TcpTransport(_SocketTransport):
 
 class GrpcTransport(Transport):
     def __init__(self, address: str, credentials: rpc.Credentials, compression: str) -> None:
-        self._address, self._credentials, self._compression = address, credentials, compression
+        self._peer, self._credentials, self._compression = f"the worker at {address}", credentials, compression
         self._channel = credentials.channel(address)
-        self._fetch = WorkerStub(self._channel).Fetch
+        self._fetch: Callable[..., Iterator[pb.FetchFrame]] = WorkerStub(self._channel).Fetch
         self._frames: Iterator[pb.FetchFrame] = iter(())
 
     def send(self, wanted: Wanted) -> None:
@@ -143,7 +143,7 @@ class GrpcTransport(Transport):
             for frame in self._frames:
                 writer.write(frame.data)
         except grpc.RpcError as failure:
-            error = rpc.translate(failure, f"the worker at {self._address}")
+            error = rpc.translate(failure, self._peer)
             raise error if isinstance(error, AuthenticationError) else ConnectionError(str(error)) from None
         return _decode(header, stream)
 
@@ -152,6 +152,15 @@ class GrpcTransport(Transport):
 
     def close(self) -> None:
         self._channel.close()
+
+
+class RelayTransport(GrpcTransport):
+    """Has the dispatcher make the call."""
+
+    def __init__(self, dispatcher: str, worker: str, credentials: rpc.Credentials, compression: str) -> None:
+        super().__init__(dispatcher, credentials, compression)
+        self._peer, relay = f"no direct route, and none through {dispatcher}", DispatcherStub(self._channel).Relay
+        self._fetch = lambda request, **options: relay(pb.RelayRequest(worker=worker, fetch=request), **options)
 
 
 def _request(wanted: Wanted, compression: str) -> pb.FetchRequest:

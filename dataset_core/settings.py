@@ -11,11 +11,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from dataset_core import checks
 from dataset_core.errors import DataServiceError
 from dataset_core.net.security import TLS
 from dataset_core.processes import exit_with_stdin
 
 PREFIX = "DATASET_SERVICE_"
+PORT = 5050  # the dispatcher's
+HTTP_PORT = 5051
+_LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR")
 
 
 def host_id() -> str:
@@ -26,6 +30,19 @@ def host_id() -> str:
 
 def comma_list(text: str) -> list[str]:
     return [item.strip() for item in text.split(",")]
+
+
+def seconds(text: str) -> float:
+    try:
+        return checks.seconds("it", float(text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, got {text!r}") from None
+
+
+def _log_level(text: str) -> str:
+    if text.upper() not in _LOG_LEVELS:
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(_LOG_LEVELS).lower()}, got {text!r}")
+    return text.upper()
 
 
 def _switch(text: str) -> bool:
@@ -71,7 +88,8 @@ class Parser(argparse.ArgumentParser):
         self.tls_settings()
         self.setting("--tls-mutual", "require a certificate from every client", False)
         self.setting("--plaintext", "allow listening beyond loopback without TLS", False)
-        self.setting("--log-level", "debug, info, warning or error", "info", type=str.upper)
+        self.setting("--log-level", "debug, info, warning or error", "info", type=_log_level)
+        self.setting("--exit-when-idle", "exit with status 0 after this many seconds without work", type=seconds)
         self.setting("--exit-with-stdin", "stop at once when standard input closes", False)
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import math
 import os
 import secrets
 import threading
@@ -10,13 +11,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
-from dataset_core import checks
+from dataset_core import checks, health
 from dataset_core.errors import UnavailableError
 from dataset_core.net import addresses, rpc
 from dataset_core.net.security import TLS
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.protos.service_pb2_grpc import add_DispatcherServicer_to_server
 from dispatcher.journal import Journal
+from dispatcher.relay import Relayer
 from dispatcher.service import Service
 from dispatcher.state import WORKER_TIMEOUT_SECONDS, State
 
@@ -28,7 +30,7 @@ class DispatchServer:
 
     With `work_dir`, registered datasets and shared jobs survive a restart. `worker_addresses` is the
     roster for the static sharding policies. A worker that is silent for `worker_timeout` seconds loses
-    its blocks to the others.
+    its blocks to the others. With `http_port`, 0 for any, it serves the dashboard and the metrics at `url`.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class DispatchServer:
         port: int = 0,
         *,
         host: str = "127.0.0.1",
+        http_port: int | None = None,
         work_dir: str | os.PathLike[str] | None = None,
         worker_addresses: Sequence[str] = (),
         worker_timeout: float = WORKER_TIMEOUT_SECONDS,
@@ -53,17 +56,27 @@ class DispatchServer:
             if journal:
                 state.restore(journal.load())
             server = rpc.Server(host, port, credentials, plaintext)
-            self._service = Service(state, journal)
+            relay = Relayer(credentials)
+            stack.callback(relay.keep, ())
+            self._service = Service(state, journal, relay)
             add_DispatcherServicer_to_server(self._service, server.grpc)
+            health.declare_ready(server, True)
             server.grpc.start()
             stack.callback(server.stop)
             clock = threading.Thread(target=self._keep_time, name="dataset-service-clock", daemon=True)
             clock.start()
             stack.callback(clock.join)
             stack.callback(self._service.halt)
+            local, self.url = "127.0.0.1" if host in addresses.WILDCARDS else host, None
+            if http_port is not None:
+                from dispatcher.web import WebServer  # slow to import, and the local cluster does without
+
+                web = WebServer(host, http_port, credentials, plaintext, self._service.overview)
+                stack.callback(web.close)
+                self.url = f"{'https' if tls else 'http'}://{addresses.join(local, web.port)}"
             self._resources = stack.pop_all()
         self.port = server.port
-        self.address = addresses.join("127.0.0.1" if host in addresses.WILDCARDS else host, self.port)
+        self.address = addresses.join(local, self.port)
         self.target = f"grpc://{self.address}"
         atexit.register(self.stop)
 
@@ -75,9 +88,11 @@ class DispatchServer:
         """The first status for which `condition` holds, so that a test need not sleep."""
         return self._service.wait_for(condition, timeout)
 
-    def join(self) -> None:
-        """Blocks until the server stops."""
-        self._service.halted.wait()
+    def join(self, idle_seconds: float | None = None) -> None:
+        """Blocks until the server stops, or until it has had no job for `idle_seconds`."""
+        limit = math.inf if idle_seconds is None else checks.seconds("idle_seconds", idle_seconds)
+        while not self._service.halted.wait(min(limit, 1)) and self._service.monitor.idle_seconds < limit:
+            pass
         if self._service.error:
             raise self._service.error
 
@@ -99,7 +114,6 @@ class DispatchServer:
         last = time.monotonic()
         with contextlib.suppress(UnavailableError):
             while not self._service.halted.wait(TICK_SECONDS):
-                with self._service.event() as state:
-                    # Time that this process spent frozen does not count against its peers.
-                    passed, last = time.monotonic() - last, time.monotonic()
-                    state.tick(state.now + min(passed, 10 * TICK_SECONDS))
+                # Time that this process spent frozen does not count against its peers.
+                passed, last = time.monotonic() - last, time.monotonic()
+                self._service.tick(min(passed, 10 * TICK_SECONDS))

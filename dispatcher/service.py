@@ -9,12 +9,15 @@ from typing import TypeVar
 
 import grpc
 
+from dataset_core import report
 from dataset_core.errors import DataServiceError, DeadlineError, UnavailableError
 from dataset_core.net import rpc
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.protos.service_pb2_grpc import DispatcherServicer
 from dispatcher import status
 from dispatcher.journal import Journal
+from dispatcher.monitor import Monitor
+from dispatcher.relay import Relayer
 from dispatcher.state import State
 
 In = TypeVar("In")
@@ -24,8 +27,9 @@ _log = logging.getLogger("dataset_service.dispatcher")
 
 
 class Service(DispatcherServicer):
-    def __init__(self, state: State, journal: Journal | None) -> None:
-        self._state, self._journal = state, journal
+    def __init__(self, state: State, journal: Journal | None, relay: Relayer) -> None:
+        self._state, self._journal, self._relay = state, journal, relay
+        self.monitor = Monitor(state)
         self._lock = threading.Condition()
         self._streams: dict[str, threading.Event] = {}  # the one current stream of each worker and client
         self.halted = threading.Event()
@@ -63,9 +67,28 @@ class Service(DispatcherServicer):
 
     def wait_for(self, condition: Callable[[pb.Status], object], timeout: float) -> pb.Status:
         with self._lock:
-            if not self._lock.wait_for(lambda: condition(status.snapshot(self._state)), timeout):
-                raise DeadlineError(f"after {timeout:g} s the status is still\n{status.snapshot(self._state)}")
-            return status.snapshot(self._state)
+            if not self._lock.wait_for(lambda: condition(self._snapshot()), timeout):
+                raise DeadlineError(f"after {timeout:g} s the status is still\n{self._snapshot()}")
+            return self._snapshot()
+
+    def tick(self, seconds: float) -> None:
+        with self.event() as state:
+            state.tick(state.now + seconds)
+            self.monitor.tick()
+        self._relay.keep(state.cluster.workers)
+
+    def overview(self) -> report.Report:
+        """The status as plain values, with the history of its rates."""
+        with self._lock:
+            snapshot, history, now = self._snapshot(), list(self.monitor.history), self._state.now
+        keys = ("workers", "rows_per_second", "bytes_per_second", "wait_share")
+        points = [(now - time, report.of_cluster(summary)) for time, summary in history]
+        return report.of_status(snapshot) | {
+            "history": [{"seconds_ago": age, **{key: point[key] for key in keys}} for age, point in points]
+        }
+
+    def _snapshot(self) -> pb.Status:
+        return status.snapshot(self._state, self.monitor)
 
     def _check_running(self) -> None:
         if self.halted.is_set():
@@ -111,7 +134,19 @@ class Service(DispatcherServicer):
 
     def GetStatus(self, request: pb.Empty, context: grpc.ServicerContext) -> pb.Status:
         with self._lock:
-            return status.snapshot(self._state)
+            return self._snapshot()
+
+    def GetJobStatus(self, request: pb.JobQuery, context: grpc.ServicerContext) -> pb.Status:
+        with self._lock:
+            return status.of_job(self._state, self.monitor, request.uid)
+
+    def Relay(self, request: pb.RelayRequest, context: grpc.ServicerContext) -> Iterator[pb.FetchFrame]:
+        with self._call(context):
+            with self._lock:
+                worker = self._state.cluster.workers.get(request.worker)
+            if worker is None:
+                raise UnavailableError("the worker to relay from has left")
+            yield from self._relay.fetch(worker.info, request.fetch, context)
 
     def Gather(self, request: pb.GatherRequest, context: grpc.ServicerContext) -> pb.GatherReply:
         with self._call(context):
@@ -126,13 +161,18 @@ class Service(DispatcherServicer):
         state, hello = self._state, next(request_iterator, pb.WorkerMessage()).hello
         if not hello.id:
             return
+
+        def hear(message: pb.WorkerMessage) -> None:
+            self.monitor.worker_said(hello, message)
+            state.worker_said(hello.id, message)
+
         with self._call(context):
             yield from self._converse(
                 hello.id,
                 request_iterator,
                 context,
                 join=lambda: state.worker_joined(hello),
-                hear=lambda message: state.worker_said(hello.id, message),
+                hear=hear,
                 take=lambda: state.outbox.orders.pop(hello.id, None),
                 is_member=lambda: hello.id in state.cluster.workers,
                 lose=lambda: state.worker_left(hello.id, "its connection closed"),
@@ -144,13 +184,18 @@ class Service(DispatcherServicer):
         state, opening = self._state, next(request_iterator, pb.ClientMessage()).open
         if not opening.client:
             return
+
+        def hear(message: pb.ClientMessage) -> None:
+            self.monitor.client_said(opening.client, message)
+            state.client_said(opening.client, message)
+
         with self._call(context):
             yield from self._converse(
                 opening.client,
                 request_iterator,
                 context,
                 join=lambda: state.client_opened(opening),
-                hear=lambda message: state.client_said(opening.client, message),
+                hear=hear,
                 take=lambda: state.take_update(opening.client),
                 is_member=lambda: opening.client in state.clients,
                 lose=lambda: state.client_lost(opening.client),

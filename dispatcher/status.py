@@ -1,15 +1,15 @@
-"""A read-only snapshot of the dispatcher."""
+"""A read-only snapshot of the dispatcher. Every view of the service is drawn from it."""
 
 from dataset_core.protos import service_pb2 as pb
+from dispatcher.jobs import Job
+from dispatcher.monitor import Monitor
 from dispatcher.state import State
 
 
-def snapshot(state: State) -> pb.Status:
-    status = pb.Status(datasets=sorted(state.datasets.by_id))
+def snapshot(state: State, monitor: Monitor) -> pb.Status:
+    status = pb.Status(datasets=sorted(state.datasets.by_id), summary=monitor.summary, problems=monitor.problems())
     for job in state.jobs.values():
-        entry = status.jobs.add()
-        entry.CopyFrom(job.totals)
-        entry.clients = len(job.clients)
+        entry = _add_job(status, job, monitor)
         entry.readers.extend(reading.stats for each in job.clients.values() for reading in each.readings.values())
     for worker in state.cluster.workers.values():
         status.workers.add(
@@ -17,5 +17,24 @@ def snapshot(state: State) -> pb.Status:
             stored_bytes=worker.held_bytes + worker.cached_bytes,
             running=sum(bool(slot.queue) for slot in worker.slots),
             draining=worker.draining,
+            busy=monitor.busy(worker),
         )
     return status
+
+
+def of_job(state: State, monitor: Monitor, uid: str) -> pb.Status:
+    """Its size does not grow with the cluster, so every trainer can ask often."""
+    status = pb.Status(summary=monitor.summary)
+    if job := next((job for job in state.jobs.values() if job.uid == uid), None):
+        _add_job(status, job, monitor)
+    return status
+
+
+def _add_job(status: pb.Status, job: Job, monitor: Monitor) -> pb.JobStatus:
+    entry, record = status.jobs.add(), monitor.record(job)
+    entry.CopyFrom(job.totals)
+    entry.clients = len(job.clients)
+    entry.source = ", ".join(scan.summary for scan in job.dataset.record.description.scans)
+    entry.delivered.CopyFrom(record.delivered)
+    entry.diagnosis.CopyFrom(record.diagnosis)
+    return entry

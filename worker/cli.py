@@ -8,6 +8,8 @@ from dataset_core import settings
 from dataset_core.net import frames, rpc
 from worker.server import DRAIN_SECONDS, WorkerServer
 
+_log = logging.getLogger("dataset_service.worker")
+
 
 def main() -> None:
     parser = settings.Parser(prog="dataset-worker", description="Runs a worker of a dataset-service cluster.")
@@ -42,7 +44,8 @@ def _serve(flags: argparse.Namespace) -> None:
         connect_timeout=flags.connect_timeout,
     ) as server:
         try:
-            logging.getLogger("dataset_service.worker").info("Worker serving at %s", server.address)
-            server.join()
+            _log.info("Worker serving at %s", server.address)
+            server.join(flags.exit_when_idle)
+            _log.info("Exiting after %g s without work", flags.exit_when_idle)
         except settings.Terminated:
             server.drain(flags.drain_seconds)

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import math
 import socket
 import sys
 import threading
@@ -9,7 +10,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Self
 
-from dataset_core import checks, settings
+from dataset_core import checks, health, settings
 from dataset_core.errors import UnavailableError
 from dataset_core.net import addresses, frames, rpc
 from dataset_core.net.security import TLS
@@ -70,10 +71,11 @@ class WorkerServer:
             store_bytes=checks.integer("store_bytes", budget, 1),
             grpc="grpc" in offered,
         )
-        self._stopped = threading.Event()
+        self._stopped, self._draining = threading.Event(), False
+        self._worked = time.monotonic()
         with contextlib.ExitStack() as stack:
             store = self._store = stack.enter_context(contextlib.closing(Store(budget)))
-            server = rpc.Server(host, port, credentials, plaintext)
+            server = self._server = rpc.Server(host, port, credentials, plaintext)
             if info.grpc:
                 add_WorkerServicer_to_server(GrpcService(store), server.grpc)
             server.grpc.start()
@@ -89,9 +91,11 @@ class WorkerServer:
             path = [str(entry) for entry in sys.path] if search_path is None else search_path
             pool = self._pool = stack.enter_context(contextlib.closing(Pool(count, store, path, link.report)))
             info.executors = pool.size
-            link.start(info, pool.obey, pool.reset)
+            link.start(info, self._obey, pool.reset)
             stack.callback(link.close)  # first, so that no report tells of the executors' end
             self._await_registration(address, wait)
+            self._worked = time.monotonic()
+            self._declare_readiness()
             upkeep = threading.Thread(target=self._keep_up, name="dataset-service-upkeep", daemon=True)
             upkeep.start()
             stack.callback(upkeep.join)
@@ -101,6 +105,8 @@ class WorkerServer:
 
     def drain(self, seconds: float = DRAIN_SECONDS) -> None:
         """Takes no more work, serves what it has for up to `seconds`, and stops."""
+        self._draining = True
+        self._declare_readiness()
         self._link.drain()
         deadline = time.monotonic() + seconds
         while not self._stopped.wait(0.02) and (self._pool.busy or len(self._store)) and time.monotonic() < deadline:
@@ -116,9 +122,14 @@ class WorkerServer:
         atexit.unregister(self.kill)
         self._resources.close()
 
-    def join(self) -> None:
-        """Blocks until the server stops."""
-        self._stopped.wait()
+    def join(self, idle_seconds: float | None = None) -> None:
+        """Blocks until the server stops, or until it has had no block to compute or hold for `idle_seconds`."""
+        limit = math.inf if idle_seconds is None else checks.seconds("idle_seconds", idle_seconds)
+        while not self._stopped.wait(min(limit, 1)):
+            if self._pool.busy or len(self._store):
+                self._worked = time.monotonic()
+            elif time.monotonic() - self._worked >= limit:
+                return
 
     def __enter__(self) -> Self:
         return self
@@ -133,8 +144,17 @@ class WorkerServer:
 
         rpc.retrying(registered, address, wait)
 
+    def _obey(self, orders: pb.Orders) -> None:
+        if orders.assignments or orders.drop:
+            self._worked = time.monotonic()
+        self._pool.obey(orders)
+
+    def _declare_readiness(self) -> None:
+        health.declare_ready(self._server, self._link.error is None and not self._draining)
+
     def _keep_up(self) -> None:
         while not self._stopped.wait(1):
+            self._declare_readiness()
             self._pool.stop_aborted()
             self._store.shrink_if_quiet()
 
