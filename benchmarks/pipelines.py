@@ -4,7 +4,7 @@ from pathlib import Path
 
 import dataset_client as dc
 from benchmarks import functions
-from benchmarks.workloads import WORKLOADS, input_files
+from benchmarks.workloads import CROP_AREA, CROP_ASPECT, IMAGE_SIDE, WORKLOADS, input_files
 
 
 def tensors(cache: Path) -> "dc.Pipeline":
@@ -28,7 +28,8 @@ def tokens(cache: Path) -> "dc.Pipeline":
 
 
 def images(cache: Path) -> "dc.Pipeline":
-    rows = dc.read_parquet(input_files("images", cache)).shuffle(seed=0).map(functions.decode_and_crop)
+    rows = dc.read_parquet(input_files("images", cache)).shuffle(seed=0)
+    rows = rows.decode_image("image", IMAGE_SIDE, crop="random", scale=CROP_AREA, ratio=CROP_ASPECT)
     return rows.repeat().batch(WORKLOADS["images"].batch_size)
 
 

@@ -28,7 +28,9 @@ class Attachment:
         self.outline = Outline.from_json(record.outline)
         self.deal = Deal.of(self.outline, options.consumer_index or 0, options.num_consumers or 1)
         schema = pa.ipc.read_schema(pa.py_buffer(record.description.schema))
-        self.maker = BatchMaker(schema, self.deal, self.outline.batching is not None, options.batch_format)
+        self.maker = BatchMaker(
+            schema, self.deal, self.outline.batching is not None, options.batch_format, self.outline.bucketing
+        )
         self.cuts = [scan.cut for scan in record.description.scans]  # a checkpoint brings its own
         self._host = settings.host_id()
         self.routes = Routes(connection.credentials, self._host, options.transfer, options.compression)

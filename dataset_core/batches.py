@@ -11,9 +11,11 @@ import pyarrow as pa
 from dataset_core.arrays import picks
 from dataset_core.arrays.to_arrow import blank
 from dataset_core.arrays.to_numpy import Column, aligned_copy, as_dicts, to_columns, to_rows
-from dataset_core.arrays.types import Spec, spec_of
+from dataset_core.arrays.types import ArraySpec, Spec, numpy_dtype, spec_of
 from dataset_core.errors import SchemaError
 from dataset_core.order.chunks import Chunk, Deal
+from dataset_core.outline import Bucketing
+from dataset_core.stages.sequences import padded
 
 #: A dict of arrays; a `pyarrow.RecordBatch` on request; a dict of values if the pipeline has no `batch`.
 Batch: TypeAlias = Any
@@ -28,6 +30,7 @@ class BatchMaker:
     deal: Deal
     batched: bool
     batch_format: str
+    bucketing: Bucketing | None = None
 
     def __post_init__(self) -> None:
         if self.deal.remainder == "pad" and VALID in self.schema.names:
@@ -39,17 +42,28 @@ class BatchMaker:
 
     def element_spec(self, always_full: bool) -> dict[str, Spec]:
         size = self.deal.size if always_full or self.deal.remainder != "keep" else None
-        return {field.name: spec_of(field.type, (size,) if self.batched else ()) for field in self.output_schema}
+        leading = (size,) if self.batched else ()
+        specs = {field.name: spec_of(field.type, leading) for field in self.output_schema}
+        if self.bucketing and len(self.schema):
+            width = self.bucketing.lengths[0] if len(self.bucketing.lengths) == 1 else None
+            for name in self.bucketing.columns:
+                specs[name] = ArraySpec((*leading, width), numpy_dtype(self.schema.field(name).type.value_type))
+        return specs
 
     def gather(self, chunk: Chunk, pieces: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
         """The chunk's rows, padded if need be, in new memory."""
         rows = picks.gather(pieces, chunk.order) if pieces else self._blank(0)
-        if self.deal.remainder != "pad":
-            return rows
-        real, total = len(rows), chunk.steps * self.deal.size
-        if real < total:
-            rows = pa.concat_batches([rows, self._blank(total - real)])
-        return rows.append_column(VALID, pa.array(np.arange(total) < real))
+        if self.deal.remainder == "pad":
+            real, total = len(rows), chunk.steps * self.deal.size
+            if real < total:
+                rows = pa.concat_batches([rows, self._blank(total - real)])
+            rows = rows.append_column(VALID, pa.array(np.arange(total) < real))
+        if self.bucketing:
+            widths = np.take(self.bucketing.lengths, chunk.buckets).repeat(self.deal.size)[: len(rows)]
+            for name in self.bucketing.columns:
+                place = rows.schema.get_field_index(name)
+                rows = rows.set_column(place, rows.field(place), padded(rows[name], name, widths, self.bucketing.pad))
+        return rows
 
     def split(self, rows: pa.RecordBatch) -> Iterator[Batch]:
         """The batches, each a view of its own part of `rows`."""
@@ -57,6 +71,8 @@ class BatchMaker:
         parts = map(rows.slice, range(0, len(rows), size), itertools.repeat(size))
         if self.batch_format == "arrow":
             return parts
+        if self.bucketing:
+            return map(to_columns if self.batched else _only_row, map(self._squared, parts))
         try:
             if not self.batched:
                 return to_rows(rows)
@@ -64,6 +80,14 @@ class BatchMaker:
         except SchemaError:  # let the batches before the one at fault through
             return map(to_columns if self.batched else _only_row, parts)
         return iter([columns] if len(rows) <= size else _split(columns, size))
+
+    def _squared(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """Gives the padded columns, whose lists are all of one length, a type that says so."""
+        for name in self.bucketing.columns if self.bucketing else ():
+            values = batch[name].flatten()
+            lists = pa.FixedSizeListArray.from_arrays(values, len(values) // len(batch))
+            batch = batch.set_column(batch.schema.get_field_index(name), name, lists)
+        return pa.concat_batches([batch])  # aligned, which a slice need not be
 
     def _blank(self, count: int) -> pa.RecordBatch:
         return pa.RecordBatch.from_arrays([blank(kind, count) for kind in self.schema.types], schema=self.schema)

@@ -16,6 +16,7 @@ def differences(theirs: pb.Dataset, yours: pb.Dataset, *, batching: bool) -> lis
     if batching:
         pairs.append(("batching", old.batching, new.batching))
     if theirs.structure == yours.structure:
+        pairs.append(("weighting", old.root.all_weights(), new.root.all_weights()))
         pairs += (("function code", *pair) for pair in itertools.zip_longest(theirs.code, yours.code))
         for a, b in zip(theirs.description.scans, yours.description.scans, strict=False):
             if a.fingerprint != b.fingerprint:

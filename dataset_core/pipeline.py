@@ -10,13 +10,18 @@ import pyarrow as pa
 from dataset_core import checks
 from dataset_core.batches import BATCH_FORMATS, Batch
 from dataset_core.execution import local
-from dataset_core.outline import Batching, Node, Outline
+from dataset_core.order.buckets import MOST_BUCKETS
+from dataset_core.outline import Batching, Bucketing, Node, Outline
 from dataset_core.plan import Plan, Scan
 from dataset_core.seeds import derive
 from dataset_core.sources.base import Source
 from dataset_core.stages.base import Stage
+from dataset_core.stages.bucketing import Bucket
 from dataset_core.stages.builtin import HashFilter, Select, Shuffle
 from dataset_core.stages.functions import Filter, FlatMap, Map, MapBatches, is_class
+from dataset_core.stages.images import CHANNELS, DecodeImage, Framing
+from dataset_core.stages.packing import METHODS, Pack
+from dataset_core.stages.sequences import Padding, checked_padding
 
 Function = Callable[..., Any]
 Declared: TypeAlias = Mapping[str, pa.DataType] | pa.Schema | None
@@ -60,7 +65,7 @@ class Pipeline:
         """Replaces groups of up to `batch_size` rows with `function(batch)`, which may have any length."""
         arrow = checks.choice("batch_format", batch_format, BATCH_FORMATS) == "arrow"
         size = None if batch_size is None else checks.integer("batch_size", batch_size, 1)
-        same_rows = self.plan.outline.root.uses("take", "skip") and self._narrowed() is None
+        same_rows = self.plan.outline.root.uses("take", "skip", "mix") and self._narrowed() is None
         return self._then(MapBatches(_checked(function), _declared(schema), size, arrow, same_rows))
 
     def filter(self, function: Function) -> "Pipeline":
@@ -71,12 +76,69 @@ class Pipeline:
         """Replaces each row with the rows that `function(row)` returns or yields."""
         return self._then(FlatMap(_checked(function), _declared(schema)))
 
+    def decode_image(
+        self,
+        column: str = "image",
+        size: int | tuple[int, int] | None = None,
+        *,
+        crop: str = "center",
+        resize: int | None = None,
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        flip: bool = False,
+        mode: str = "RGB",
+        to: str | None = None,
+    ) -> "Pipeline":
+        """Replaces a column of image files with upright uint8 pixels, (height, width, channels), named `to`.
+
+        `crop` is the part that is scaled to `size`: "center", after scaling the shorter side to `resize` if that is
+        given; "random", with an area in `scale` and an aspect in `ratio`; or "none". `flip` mirrors half of them.
+        """
+        source, target = checks.text("column", column), checks.text("to", column if to is None else to)
+        framing = Framing.of(size, crop, resize, scale, ratio)
+        return self._then(DecodeImage(source, target, framing, bool(flip), checks.choice("mode", mode, CHANNELS)))
+
+    def pack(
+        self,
+        length: int,
+        columns: str | Iterable[str] | None = None,
+        *,
+        method: str = "join",
+        pad: Padding = 0,
+        segments: bool = True,
+    ) -> "Pipeline":
+        """Packs lists of tokens into rows of `length`, with `segment_ids` (0 for padding) and `positions`.
+
+        "join" lays documents end to end and cuts; "best_fit" cuts only those that are longer than a row. Every
+        token is kept. `columns` are packed alike, and any others dropped; by default all are packed.
+        """
+        names = None if columns is None else _columns(columns)
+        length, method = checks.integer("length", length, 1), checks.choice("method", method, METHODS)
+        return self._then(Pack(length, names, method, checked_padding(pad), bool(segments)))
+
+    def bucket_by_length(
+        self, columns: str | Iterable[str], lengths: Iterable[int], *, pad: Padding = 0, truncate: bool = False
+    ) -> "Pipeline":
+        """Groups rows of like length for the `batch` that follows, and pads each step to one of `lengths`.
+
+        Adds `<column>_length`. A row beyond the last of `lengths` is an error, unless `truncate` cuts it.
+        """
+        if not isinstance(lengths, Iterable):
+            raise TypeError(f"lengths must be a list such as [64, 128, 256], got {lengths!r}")
+        limits = [checks.integer("each of lengths", each, 1) for each in lengths]
+        if limits != sorted(set(limits)) or not 0 < len(limits) <= MOST_BUCKETS:
+            raise ValueError(f"lengths must be 1 to {MOST_BUCKETS} rising numbers, got {limits}")
+        bucketing = Bucketing(_columns(columns), tuple(limits), checked_padding(pad))
+        sorted_blocks = self._then(Bucket(bucketing, bool(truncate)))
+        root = Node("buckets", len(limits), (sorted_blocks.plan.outline.root,))
+        return sorted_blocks._outline(root=root, bucketing=bucketing)
+
     def split(self, fraction: float, *, key: str, seed: int = 0) -> tuple["Pipeline", "Pipeline"]:
         """About `fraction` of the rows, and the rest. Rows with equal `key` stay together in every epoch."""
         if not isinstance(fraction, numbers.Real) or not 0 < fraction < 1:
             raise ValueError(f"fraction must lie between 0 and 1, got {fraction!r}")
         # Without its own salt, a second split on the same key would repeat the first.
-        earlier = sum(isinstance(stage, HashFilter) for stage in self.plan.scans[0].stages)
+        earlier = max(sum(isinstance(stage, HashFilter) for stage in scan.stages) for scan in self.plan.scans)
         side = HashFilter(checks.text("key", key), float(fraction), derive(checks.integer("seed", seed), earlier), True)
         return self._then(side), self._then(replace(side, below=False))
 
@@ -142,6 +204,8 @@ class Pipeline:
                 "skip": "Write `.skip(k * n).batch(n)` for k batches",
             }.get(name, f"Write `.{name}(...).batch(n)`")
             raise ValueError(f"`{name}` cannot follow `batch`, which comes last. {advice}.")
+        if self.plan.outline.bucketing and name not in ("batch", "take", "skip"):
+            raise ValueError(f"`{name}` cannot follow `bucket_by_length`. Write `.{name}(...).bucket_by_length(...)`.")
 
     def _stream(self, op: str, count: int | None) -> "Pipeline":
         self._refuse_after_batch(op)
@@ -173,6 +237,11 @@ class Pipeline:
         """Adds a block stage, moving it ahead of the stream stages where the result is the same."""
         name = stage.structure.partition("(")[0]
         self._refuse_after_batch(name)
+        if self.plan.outline.root.uses("mix") and not (stage.keeps_count or isinstance(stage, Bucket)):
+            raise ValueError(
+                f"`{name}` cannot follow `mix`, whose weights are shares of the rows that it is given. "
+                f"Write `mix([a.{name}(...), b.{name}(...)])`."
+            )
         base: Pipeline | None = self
         if self.plan.outline.root.uses("take", "skip") and not stage.keeps_count:
             base = self._narrowed()
@@ -184,8 +253,9 @@ class Pipeline:
         if isinstance(stage, Shuffle) and base.plan.outline.root.op != "scan":
             op = base.plan.outline.root.op
             raise ValueError(f"`shuffle` cannot follow `{op}`. Write `.shuffle(...)` before `{op}`.")
-        counted = base.plan.outline.root.uses("take", "skip")
-        return Pipeline(replace(base.plan, scans=tuple(_extended(scan, stage, counted) for scan in base.plan.scans)))
+        counted = base.plan.outline.root.scans_under("take", "skip")
+        scans = tuple(_extended(scan, stage, number in counted) for number, scan in enumerate(base.plan.scans))
+        return Pipeline(replace(base.plan, scans=scans))
 
 
 def _extended(scan: Scan, stage: Stage, after_take: bool) -> Scan:
@@ -194,6 +264,12 @@ def _extended(scan: Scan, stage: Stage, after_take: bool) -> Scan:
     if after_take and depends_on_cut and scan.cut_by is None:
         scan = replace(scan, cut_by=len(scan.stages))
     return replace(scan, stages=(*scan.stages, stage))
+
+
+def _columns(columns: str | Iterable[str]) -> tuple[str, ...]:
+    if not (names := checks.names("columns", columns)):
+        raise ValueError("columns must name at least one column")
+    return names
 
 
 def _checked(function: Function) -> Function:

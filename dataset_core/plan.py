@@ -1,12 +1,16 @@
 """A pipeline as frozen data: sources with their block stages, under a tree of stream stages."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from dataset_core.outline import Node, Outline
 from dataset_core.seeds import derive
 from dataset_core.sources.base import IndexedSource, Source
 from dataset_core.stages.base import Stage
 from dataset_core.stages.builtin import Shuffle
+
+if TYPE_CHECKING:
+    from dataset_core.snapshots.writer import Saving
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,6 +23,8 @@ class Scan:
     stop: int | None = None
     #: How many stages were written before a `take` or `skip` whose rows depend on the cut. Those alone fix it.
     cut_by: int | None = None
+    #: Sets the random draws of one input of `mix` or `concat` apart from the others'. Shuffles ignore it.
+    salt: int = 0
 
     @property
     def shuffles(self) -> list[Shuffle]:
@@ -47,14 +53,19 @@ class Scan:
 class Plan:
     scans: tuple[Scan, ...]
     outline: Outline
+    #: If set, blocks go to files, and the stream holds a receipt for each.
+    saving: "Saving | None" = None
 
     @property
     def structure(self) -> str:
-        """All that fixes the order of rows, apart from files and code."""
+        """All that fixes the order of rows, apart from files, code and mixing weights."""
 
         def spell(node: Node) -> str:
             if node.op == "scan":
                 return self.scans[node.count or 0].structure
+            if node.op in ("mix", "concat"):
+                rule = f", until={node.until}" if node.op == "mix" else ""
+                return f"{node.op}({', '.join(map(spell, node.inputs))}{rule})"
             return f"{spell(node.inputs[0])}.{node.op}({'' if node.count is None else node.count})"
 
         return spell(self.outline.root)

@@ -27,7 +27,7 @@ class Chain:
     """A scan's stages in one process, with what they set up there."""
 
     def __init__(self, scan: Scan) -> None:
-        self._stages = scan.stages
+        self._stages, self._salt = scan.stages, scan.salt
         self._shuffled_already = scan.fully_permuted
         self._tools: dict[int, Any] = {}
 
@@ -39,7 +39,8 @@ class Chain:
             if not count:
                 rows = None
             elif not (self._shuffled_already and isinstance(stage, Shuffle)):
-                rows = self._apply(number, rows, block, derive(seed, number), schema)
+                salt = [self._salt] if self._salt and not isinstance(stage, Shuffle) else []
+                rows = self._apply(number, rows, block, derive(seed, number, *salt), schema)
                 if not stage.keeps_count or rows is None or len(rows) != count:
                     block.origins = None
             passage.batches.append(rows)

@@ -13,6 +13,7 @@ from dataset_core.sources.base import IndexedSource, Listing
 BLOCK_INPUT_BYTES = 32 * MIB
 BLOCK_ROWS = 1 << 18
 BLOCKS_OF_COSTLY_DATA = 128
+MOST_PACKED_BLOCK_BYTES = 64 * MIB
 
 WINDOW_BYTES = 256 * MIB
 WINDOW_ROWS = 40_000  # a window with fewer needs more places to mix as well
@@ -40,8 +41,11 @@ def choose_cut(scan: Scan, listing: Listing, split_rows: list[int], measures: Me
     if costly := list(filter(None, [scan.source.block_rows, *(stage.block_rows for stage in scan.stages)])):
         spread = largest if len(split_rows) >= PLACES else total / BLOCKS_OF_COSTLY_DATA
         rows = min(rows, max(spread, *(suits.start for suits in costly)), *(suits.stop for suits in costly))
+    fewest = max((stage.fewest_outputs for stage in scan.stages), default=0) / measures.expansion
+    fewest = min(fewest, MOST_PACKED_BLOCK_BYTES / max(made, measures.input_bytes))
 
     def settle(rows: float) -> int:
+        rows = max(rows, fewest)
         # A split that is nearly one block is read whole, so that no reader stays open for the rest.
         whole = sequential and scan.source.counted and rows <= largest <= 2 * rows
         return largest if whole else _power_of_two(rows)

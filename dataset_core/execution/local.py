@@ -23,7 +23,7 @@ class _LocalRun:
         runner.adopt(description)
         self._runner, self._scans = runner, list(description.scans)
         deal, schema = Deal.of(plan.outline), pa.ipc.read_schema(pa.py_buffer(description.schema))
-        self._maker = BatchMaker(schema, deal, plan.outline.batching is not None, batch_format)
+        self._maker = BatchMaker(schema, deal, plan.outline.batching is not None, batch_format, plan.outline.bucketing)
         self._chunker = Chunker(plan.outline, self._scans, self, deal, epoch, copies=False)
         self._batches: dict[BlockId, pa.RecordBatch] = {}
         self.errors: dict[str, DataServiceError] = {}

@@ -18,6 +18,7 @@ from dataset_core.order.permutations import permute_range
 from dataset_core.plan import Plan
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive
+from dataset_core.snapshots.writer import Writer
 from dataset_core.sources.base import IndexedSource
 from dataset_core.stages.base import BlockRun
 
@@ -30,13 +31,31 @@ class Computed:
     error: DataServiceError | None  # the outcome's failure, with its cause
 
 
+def _common_schema(schemas: list[pa.Schema]) -> pa.Schema:
+    """That of all inputs, in the first one's order. One whose function no row reaches has no say."""
+    if len(schemas) == 1:
+        return schemas[0]
+    known = [(number, dict(zip(s.names, s.types, strict=True))) for number, s in enumerate(schemas) if len(s)]
+    first, kinds = known[0] if known else (0, {})
+    for number, other in known:
+        if name := next((name for name in {**kinds, **other} if kinds.get(name) != other.get(name)), None):
+            raise SchemaError(
+                f"the sources of `mix` and `concat` must give the same columns, but {name!r} is "
+                f"{kinds.get(name, 'missing')} in source {first} and {other.get(name, 'missing')} in source {number}. "
+                "Make them agree with `select`, or with `map_batches` and its schema=."
+            )
+    return pa.schema(kinds)
+
+
 class Runner:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._chains = [Chain(scan) for scan in plan.scans]
         self._prepared: list[Prepared] = []
+        self._schema = pa.schema([])
         self._sequential: list[bool] = []
         self._readers = OpenReaders(0)
+        self._writer: Writer | None = None
 
     def describe(self) -> pb.Description:
         budget = self._plan.outline.skip_budget
@@ -46,18 +65,21 @@ class Runner:
                 earlier = dataclasses.replace(scan, stages=scan.stages[: scan.cut_by])
                 info.cut.CopyFrom(describe_scan(earlier, Chain(earlier), budget)[0].cut)
                 check_inherited(info.cut, info, scan.stages[-1].label)
-        schemas = [prepared.schemas[-1] for _, prepared in scans]
-        if other := next((schema for schema in schemas if not schema.equals(schemas[0])), None):
-            raise SchemaError(f"the sources must give the same columns, got\n{schemas[0]}\nand\n{other}")
-        return pb.Description(
-            schema=schemas[0].serialize().to_pybytes(),
+        schema = _common_schema([prepared.schemas[-1] for _, prepared in scans])
+        description = pb.Description(
+            schema=schema.serialize().to_pybytes(),
             scans=[info for info, _ in scans],
             prepared=cloudpickle.dumps([prepared for _, prepared in scans]),
         )
+        if self._plan.saving:
+            self._plan.saving.describe(self._plan, description, [prepared.schemas[0] for _, prepared in scans])
+        return description
 
     def adopt(self, description: pb.Description) -> None:
         """Takes the description, whichever process made it, as the basis of all blocks."""
         self._prepared = pickle.loads(description.prepared)
+        self._schema = _common_schema([prepared.schemas[-1] for prepared in self._prepared])
+        self._writer = self._plan.saving.writer(description) if self._plan.saving else None
         self._sequential = [info.cut.sequential for info in description.scans]
         self._readers.close()
         self._readers = OpenReaders(sum(2 * info.cut.open_splits + 4 for info in description.scans))
@@ -66,24 +88,35 @@ class Runner:
         self._readers.close()
 
     def compute(self, block: BlockId, block_rows: int) -> Computed:
+        if self._writer is None:
+            return self._compute(block, block_rows)
+        if receipt := self._writer.receipt(block):
+            return Computed(*receipt, [0.0] * (1 + len(self._plan.scans[block.scan].stages)), None)
+        made = self._compute(block, block_rows)
+        return Computed(*self._writer.write(block, made.batch, made.outcome), made.seconds, made.error)
+
+    def _compute(self, block: BlockId, block_rows: int) -> Computed:
         scan, prepared = self._plan.scans[block.scan], self._prepared[block.scan]
         span, began = prepared.spans[block.split], time.perf_counter()
         rows = self._rows(block, block_rows)
         numbers = range(span.split.first_row + rows.start, span.split.first_row + rows.stop)
         place = self.place(block, block_rows)
         run = BlockRun(span.split.label, place, self._plan.outline.skip_budget > 0, numbers)
+        alone = block._replace(scan=0)  # an input of `mix` has the order that it has alone
         if isinstance(scan.source, IndexedSource):
             if scan.fully_permuted:
                 within = range(rows.start - span.start, rows.stop - span.start)
-                run.origins = span.start + permute_range(within, span.rows, derive(scan.seed, *block[:3]))
+                run.origins = span.start + permute_range(within, span.rows, derive(scan.seed, *alone[:3]))
             read = take_rows(
                 scan.source, numbers if run.origins is None else run.origins, prepared.schemas[0], span.split
             )
         else:
             read = self._read(block, rows, block_rows)
         run.failure, reading = read.failure, time.perf_counter() - began
-        passage = self._chains[block.scan].run(read.batch, run, derive(scan.seed, *block), prepared.schemas[1:])
-        batch = passage.batches[-1] if passage.batches[-1] is not None else no_rows(prepared.schemas[-1])
+        passage = self._chains[block.scan].run(read.batch, run, derive(scan.seed, *alone), prepared.schemas[1:])
+        batch = passage.batches[-1] if passage.batches[-1] is not None else no_rows(self._schema)
+        if len(self._prepared) > 1:
+            batch = pa.RecordBatch.from_arrays(batch.select(self._schema.names).columns, schema=self._schema)
         check_row_size(batch.nbytes / max(1, len(batch)), place)
         outcome = pb.Outcome(
             rows=len(batch),
@@ -91,6 +124,7 @@ class Runner:
             skipped=run.skipped,
             first_skipped=to_failure(run.first_skipped).message if run.first_skipped else "",
             digest=run.digest,
+            bucket_rows=run.bucket_rows,
             failure=to_failure(run.failure) if run.failure else None,
         )
         return Computed(batch, outcome, [reading, *passage.seconds], run.failure)

@@ -6,6 +6,7 @@ keeps its own batch, so they agree on the number of steps and on the position wi
 
 import copy
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from dataset_core.arrays.picks import Refs, Rows
 from dataset_core.blocks import BlockId, handy_rows
 from dataset_core.errors import CheckpointError
 from dataset_core.order import stream
+from dataset_core.order.buckets import BUCKET_SHIFT
 from dataset_core.order.cursor import Context, Counted, Cursor, Ledger, State
 from dataset_core.outline import Outline
 from dataset_core.protos import service_pb2 as pb
@@ -62,6 +64,7 @@ class Chunk:
     first_step_rows: int
     skipped: int
     after_first_step: Cursor
+    buckets: Sequence[int] = ()  # under bucket_by_length, the widest one in each step
 
     def state_after(self, steps: int, deal: Deal) -> State:
         """The position once this many of its batches, one or more, are delivered."""
@@ -76,7 +79,8 @@ class Chunker:
     def __init__(
         self, outline: Outline, scans: list[pb.ScanInfo], ledger: Ledger, deal: Deal, epoch: int, copies: bool
     ) -> None:
-        self.context = Context(ledger, scans, outline.skip_budget)
+        self.context = Context(ledger, scans, outline.skip_budget, deal.step)
+        self._bucketed = outline.bucketing is not None
         self._root, self._deal, self._epoch, self._copies = outline.root, deal, epoch, copies
         self.cursor = self._new_cursor()
         self.row = 0
@@ -96,11 +100,12 @@ class Chunker:
     def restore(self, state: State | None) -> None:
         """Goes to a saved position, or to the start."""
         self.cursor, self.row, self.context.skipped = self._new_cursor(), 0, 0
+        self.context.replaying = False
         if state is not None:
             try:
                 self.cursor.restore(state["cursor"])
                 self.row, self.context.skipped = state["row"], state["skipped"]
-            except (KeyError, TypeError, ValueError) as error:
+            except (LookupError, TypeError, ValueError) as error:
                 raise CheckpointError(f"the saved position is damaged ({error!r}); use another") from error
 
     def in_use(self) -> list[BlockId]:
@@ -115,7 +120,8 @@ class Chunker:
         """One step, waiting if need be, and as many more as need no wait. None at the end."""
         deal, start = self._deal, self.row
         sink: list[Refs] = []
-        first_rows = self._step(sink)
+        buckets: list[int] = []
+        first_rows = self._whole_steps(1, sink, buckets) if self._bucketed else self._step(sink)
         if deal.steps_in(first_rows) == 0:
             self.dropped += first_rows
             self.context.clear()
@@ -123,18 +129,29 @@ class Chunker:
         after_first = copy.deepcopy(self.cursor)
         room = self.cursor.available() if stop_row is None else min(self.cursor.available(), stop_row - self.row)
         more = max(0, min(room // deal.step, self.chunk_steps - 1))
-        if deal.step - deal.size > _SMALL_GAP:
+        if deal.step - deal.size > _SMALL_GAP and not self._bucketed:
             for _ in range(more):
                 self._step(sink)
         elif more:
             more = min(more, max(1, 4 * CHUNK_ROWS // deal.step))
-            everyone: list[Refs] = []
-            self.row += self.cursor.advance(more * deal.step, everyone)
-            sink.append(_join(everyone).reshape(more, deal.consumers, deal.size)[:, deal.index].reshape(-1))
+            self._whole_steps(more, sink, buckets)
         picked = picks.group(_join(sink))
         pieces = [(self.context.blocks[slot], rows) for slot, rows in picked.pieces]
         self.context.clear()
-        return Chunk(pieces, picked.order, 1 + more, start, first_rows, self.context.skipped, after_first)
+        return Chunk(pieces, picked.order, 1 + more, start, first_rows, self.context.skipped, after_first, buckets)
+
+    def _whole_steps(self, steps: int, sink: list[Refs], buckets: list[int]) -> int:
+        """Lists every consumer's rows and keeps this one's. Only a single step may come up short."""
+        deal = self._deal
+        parts: list[Refs] = []
+        moved = self.cursor.advance(steps * deal.step, parts)
+        self.row += moved
+        everyone = _join(parts).reshape(steps, -1)
+        if self._bucketed and moved:
+            buckets += (everyone.max(axis=1) >> BUCKET_SHIFT).tolist()
+            everyone &= (1 << BUCKET_SHIFT) - 1
+        sink.append(everyone[:, deal.index * deal.size : (deal.index + 1) * deal.size].reshape(-1))
+        return moved
 
     def _step(self, sink: list[Refs]) -> int:
         deal, moved = self._deal, 0

@@ -37,20 +37,36 @@ class Forecast(NamedTuple):
     bytes: float
 
 
+def expected_parts(info: pb.ScanInfo) -> list[int]:
+    """The number of blocks in each split. A remainder that could not be foreseen is a block of its own."""
+    size = info.cut.block_rows
+    return [count_parts(rows, size) if info.counted else -(-rows // size) for rows in info.split_rows]
+
+
 @dataclass(eq=False)
 class Context:
     ledger: Ledger
     scans: Sequence[pb.ScanInfo]
     skip_budget: int
+    #: The rows in one batch for each consumer.
+    step: int = 1
     skipped: int = 0
+    #: Whether rows that were partly delivered before a resume are yet to be drawn again, just as they were.
+    replaying: bool = False
     #: The blocks that the references handed out since the last `clear` point into.
     blocks: list[Counted] = field(default_factory=list)
     first_slots: dict[object, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        #: For each scan, the number of blocks in each split.
-        self.parts = [[count_parts(rows, info.cut.block_rows) for rows in info.split_rows] for info in self.scans]
+        self.parts = list(map(expected_parts, self.scans))
         self.ends = [list(itertools.accumulate(parts)) for parts in self.parts]
+
+    def first_slot(self, owner: object, blocks: list[Counted]) -> int:
+        """Where these blocks, which are always the same for one owner, start in `blocks`."""
+        if owner not in self.first_slots:
+            self.first_slots[owner] = len(self.blocks)
+            self.blocks += blocks
+        return self.first_slots[owner]
 
     def clear(self) -> None:
         self.blocks, self.first_slots = [], {}

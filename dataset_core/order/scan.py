@@ -55,7 +55,8 @@ class Lap:
         self._blocks = self._ends[-1] if self._ends else 0
         self._whole_splits = cut.sequential or not cut.window_blocks
         self._runs = len(self._parts) if self._whole_splits else self._blocks
-        self._order = permutation(self._runs, derive(info.seed, *self._name)) if cut.window_blocks else None
+        # The scan's number is left out of the seed: an input of `mix` has the order that it has alone.
+        self._order = permutation(self._runs, derive(info.seed, 0, copy, lap)) if cut.window_blocks else None
         # Windows are made equal, so that the last one is not a few poorly mixed blocks.
         self._windows = max(1, int(self._blocks / cut.window_blocks + 0.75)) if cut.window_blocks else 0
 
@@ -186,12 +187,8 @@ class ScanCursor(Cursor):
         self._draw, self._window, self._row, self._saved_digest, self._charged = after, None, 0, None, False
 
     def _refs(self, window: Window, count: int) -> Refs:
-        context = self._context
-        if window not in context.first_slots:
-            context.first_slots[window] = len(context.blocks)
-            context.blocks += window.blocks
         refs = interleave(window.counts, self._row, self._row + count)
-        refs += context.first_slots[window] << ROW_BITS
+        refs += self._context.first_slot(window, window.blocks) << ROW_BITS
         return refs
 
     def _load(self, blocks: list[BlockId], after: Draw) -> Window:

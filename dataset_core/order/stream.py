@@ -5,7 +5,9 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 
 from dataset_core.arrays.picks import Refs
+from dataset_core.order.buckets import Buckets
 from dataset_core.order.cursor import Context, Counted, Cursor, Forecast, State
+from dataset_core.order.mix import Mix, rows_until_first_ends
 from dataset_core.order.scan import ScanCursor
 from dataset_core.outline import Node
 from dataset_core.protos import service_pb2 as pb
@@ -17,11 +19,21 @@ def build(node: Node, context: Context, copy: int, lap: int, depth: int = 0) -> 
     if node.op == "scan":
         return ScanCursor(context, node.count or 0, copy, lap)
 
+    def nth(number: int) -> Cursor:  # at the same depth, so that it has the order that it has alone
+        return build(node.inputs[number], context, copy, lap, depth)
+
+    if node.op == "concat":
+        return Series(nth, len(node.inputs))
+    if node.op == "buckets":
+        return Buckets(context, nth(0), node.count or 1, derive(copy, lap, *(info.seed for info in context.scans)))
+    if node.op == "mix":
+        return Mix(context, list(map(nth, range(len(node.inputs)))), node.weights, node.until == "first")
+
     def child(turn: int = 0) -> Cursor:
         return build(node.inputs[0], context, copy, derive(lap, depth, turn) if turn else lap, depth + 1)
 
     if node.op == "repeat":
-        return Repeat(child, node.count)
+        return Series(child, node.count)
     return Slice(child(), 0, node.count) if node.op == "take" else Slice(child(), node.count or 0, None)
 
 
@@ -30,6 +42,11 @@ def known_rows(node: Node, scans: Sequence[pb.ScanInfo]) -> float | None:
     if node.op == "scan":
         info = scans[node.count or 0]
         return sum(info.split_rows) if info.exact else None
+    if node.op in ("mix", "concat", "buckets"):
+        lengths = [rows for inner in node.read_inputs if (rows := known_rows(inner, scans)) is not None]
+        if len(lengths) < len(node.read_inputs):
+            return None
+        return sum(lengths) if node.until == "all" else rows_until_first_ends(lengths, [*filter(None, node.weights)])
     if node.count == 0 and node.op != "skip":
         return 0
     rows = known_rows(node.inputs[0], scans)
@@ -80,7 +97,9 @@ class Slice(Cursor):
         self._inner.restore(state["of"])
 
 
-class Repeat(Cursor):
+class Series(Cursor):
+    """`repeat` and `concat`: one stream after another."""
+
     def __init__(self, child: Callable[[int], Cursor], times: int | None) -> None:
         self._child, self._times = child, times
         self._turn, self._inner, self._gave_rows = 0, child(0), False

@@ -3,7 +3,7 @@
 import abc
 import traceback
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -26,6 +26,7 @@ class BlockRun:
     skipped: int = 0
     first_skipped: DataServiceError | None = None
     digest: int = 0
+    bucket_rows: Sequence[int] = ()
 
     def note_survivors(self, counts: NDArray[Any]) -> None:
         """Records how many rows came of each input, so that a recomputed block can be compared."""
@@ -40,10 +41,13 @@ class BlockRun:
             self.failure = error
         return self.skip_errors
 
+    def where(self, row: int | None) -> str:
+        if row is None or self.origins is None:
+            return self.place
+        return f"row {self.origins[row]}" + (f" of {self.file}" if self.file else "")
+
     def blame(self, cause: Exception, stage: str, row: int | None = None) -> UserFunctionError:
-        place = self.place
-        if row is not None and self.origins is not None:
-            place = f"row {self.origins[row]}" + (f" of {self.file}" if self.file else "")
+        place = self.where(row)
         frames = cause.__traceback__ and cause.__traceback__.tb_next
         trace = "".join(traceback.format_exception(type(cause), cause, frames)).rstrip()
         kind = type(cause).__name__
@@ -71,6 +75,8 @@ class Stage(abc.ABC):
     learns_schema: ClassVar[bool] = False
     #: The range of input rows that suits a block, given the cost of a row; None for a cheap stage.
     block_rows: ClassVar[range | None] = None
+    #: How many rows a block should give, if each block wastes some of one.
+    fewest_outputs: ClassVar[int] = 0
 
     @property
     @abc.abstractmethod
@@ -89,6 +95,10 @@ class Stage(abc.ABC):
     @property
     def code(self) -> Callable[..., Any] | None:
         return None
+
+    def expansion(self, before: pa.RecordBatch, after: pa.RecordBatch) -> float:
+        """Output rows for each input row, judging by a sample. Filters count as passing everything."""
+        return 1 if self.never_adds else len(after) / len(before)
 
     def set_up(self) -> Any:
         """Runs once in each process."""

@@ -220,7 +220,7 @@ class MapBatches(FunctionStage):
         output = self.build(result, part.schema, carried, run)
         if self.same_rows and len(output) != len(part):
             raise SchemaError(
-                f"it turned {len(part)} rows into {len(output)}, which it may not do after `take` or `skip`. "
+                f"it turned {len(part)} rows into {len(output)}, which it may not do after `take`, `skip` or `mix`. "
                 "Write it before them."
             )
         return output

@@ -1,0 +1,1 @@
+"""Snapshots: the output of a pipeline as files. docs/snapshots.md describes the format."""

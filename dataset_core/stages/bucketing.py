@@ -1,0 +1,67 @@
+"""The workers' part of `bucket_by_length`: telling each row's bucket, in a way that counts alone can convey."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from dataset_core.arrays import picks
+from dataset_core.errors import SchemaError
+from dataset_core.order.buckets import layout
+from dataset_core.outline import Bucketing
+from dataset_core.stages import sequences
+from dataset_core.stages.base import Stage, StageRun
+
+
+@dataclass(frozen=True, eq=False)
+class Bucket(Stage):
+    """Puts the rows in the order of `layout`, and adds each column's lengths. Padding is left to the consumer."""
+
+    row_wise = False
+
+    bucketing: Bucketing
+    truncate: bool
+
+    @property
+    def structure(self) -> str:
+        how = self.bucketing
+        return f"bucket_by_length({how.columns}, {how.lengths}, pad={how.pad}, truncate={self.truncate})"
+
+    @property
+    def label(self) -> str:
+        return "bucket_by_length"
+
+    def output_schema(self, schema: pa.Schema) -> pa.Schema:
+        fields = [self.column(schema, name) for name in self.bucketing.columns]
+        sequences.check_sequences(self.label, fields, self.bucketing.pad)
+        for field in fields:
+            if (added := f"{field.name}_length") in schema.names:
+                raise SchemaError(f"{self.label} adds the column {added!r}, which exists already; rename yours")
+            schema = schema.set(schema.get_field_index(field.name), field.with_type(pa.list_(field.type.value_type)))
+            schema = schema.append(pa.field(added, pa.int32()))
+        return schema
+
+    def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
+        schema, limits = run.schema or self.output_schema(batch.schema), self.bucketing.lengths
+        if run.block.failure and run.schema:  # these rows would have other places once the block is whole
+            return None
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        longest = np.zeros(len(batch), np.int64)
+        for name in self.bucketing.columns:
+            lengths, values = sequences.lengths_of(batch[name]), sequences.values_of(batch[name], name)
+            if lengths.max() > limits[-1]:
+                if not self.truncate:
+                    raise SchemaError(
+                        f"a row has {lengths.max()} values in {name!r}, and the longest bucket holds {limits[-1]}. "
+                        "Add a longer bucket, filter such rows out, or pass truncate=True."
+                    )
+                values, lengths = values[sequences.counting_up(lengths) < limits[-1]], np.minimum(lengths, limits[-1])
+            columns[name] = pa.ListArray.from_arrays(pa.array(np.append(0, lengths.cumsum()), pa.int32()), values)
+            columns[f"{name}_length"] = pa.array(lengths, pa.int32())
+            np.maximum(longest, lengths, out=longest)
+        buckets = np.searchsorted(limits, longest).astype(np.uint8)
+        run.block.note_survivors(buckets)
+        run.block.bucket_rows = np.bincount(buckets).tolist()
+        order = np.empty(len(batch), np.int64)
+        order[np.argsort(layout(run.block.bucket_rows), kind="stable")] = np.argsort(buckets, kind="stable")
+        return picks.take(pa.RecordBatch.from_arrays(list(columns.values()), schema=schema), order)

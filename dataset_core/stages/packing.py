@@ -1,0 +1,136 @@
+"""`pack`: documents of any length into sequences of one length.
+
+Both methods cut documents into pieces and say which sequence each piece goes to. One routine lays them out.
+"""
+
+import bisect
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from dataset_core.errors import SchemaError
+from dataset_core.stages import sequences
+from dataset_core.stages.base import Stage, StageRun
+
+ADDED_COLUMNS = ("segment_ids", "positions")
+Ints = NDArray[np.int64]
+
+
+class Pieces(NamedTuple):
+    """In the order of the output."""
+
+    starts: Ints  # among the documents' tokens, end to end
+    sizes: Ints
+    rows: Ints
+
+
+def join(lengths: Ints, length: int) -> Pieces:
+    ends = lengths.cumsum()
+    edges = np.union1d(ends, np.arange(0, ends[-1], length))
+    return Pieces(edges[:-1], np.diff(edges), edges[:-1] // length)
+
+
+def best_fit(lengths: Ints, length: int) -> Pieces:
+    """Best fit decreasing. Only a document that is longer than a sequence is cut."""
+    counts = -(-lengths // length)
+    within = sequences.counting_up(counts) * length
+    starts = np.repeat(lengths.cumsum() - lengths, counts) + within
+    sizes = np.minimum(np.repeat(lengths, counts) - within, length)
+    by_size = np.argsort(-sizes, kind="stable")
+    # A sequence is named after the piece that opened it, so sequences come in the order of the documents.
+    openers, total = [], len(sizes)
+    gaps: list[int] = []  # sorted; each is a sequence's room * total + its opener
+    for piece, size in zip(by_size.tolist(), sizes[by_size].tolist(), strict=True):  # each fit depends on the last
+        place = bisect.bisect_left(gaps, size * total)
+        gap = (gaps.pop(place) if place < len(gaps) else length * total + piece) - size * total
+        openers.append(gap % total)
+        if gap >= total:
+            bisect.insort(gaps, gap)
+    rows = np.empty_like(sizes)
+    rows[by_size] = np.unique(openers, return_inverse=True)[1]
+    order = np.argsort(rows, kind="stable")
+    return Pieces(starts[order], sizes[order], rows[order])
+
+
+METHODS = {"join": join, "best_fit": best_fit}
+
+
+@dataclass(frozen=True, eq=False)
+class Pack(Stage):
+    row_wise = False
+    never_adds = False
+    fewest_outputs = 200  # a block's last sequence is half empty on average
+
+    length: int
+    columns: tuple[str, ...] | None
+    method: str
+    pad: sequences.Padding
+    segments: bool
+
+    @property
+    def structure(self) -> str:
+        return f"pack({self.length}, {self.columns}, {self.method}, pad={self.pad}, segments={self.segments})"
+
+    @property
+    def label(self) -> str:
+        return f"pack({self.length})"
+
+    def expansion(self, before: pa.RecordBatch, after: pa.RecordBatch) -> float:
+        return float(sequences.lengths_of(before[after.schema.names[0]]).mean()) / self.length
+
+    def output_schema(self, schema: pa.Schema) -> pa.Schema:
+        fields = [self.column(schema, name) for name in self.columns or schema.names]
+        advice = "" if self.columns else " Name the columns to pack with columns=; the others are dropped."
+        sequences.check_sequences(self.label, fields, self.pad, advice)
+        kinds = {field.name: field.type.value_type for field in fields}
+        if self.segments:
+            if taken := kinds.keys() & set(ADDED_COLUMNS):
+                raise SchemaError(f"{self.label} adds the column {min(taken)!r}. Rename yours, or pass segments=False.")
+            kinds |= dict.fromkeys(ADDED_COLUMNS, pa.int32())
+        return pa.schema((name, pa.list_(kind, self.length)) for name, kind in kinds.items())
+
+    def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
+        schema = run.schema or self.output_schema(batch.schema)
+        names = self.columns or batch.schema.names
+        lengths = self._lengths(batch, names)
+        run.block.note_survivors(lengths)
+        # Part of a block is packed otherwise than all of it, so a resume after the repair would lose tokens.
+        if not lengths.any() or (run.block.failure and run.schema):
+            return None
+        starts, sizes, rows = METHODS[self.method](lengths, self.length)
+        ends = np.flatnonzero(np.diff(rows, append=-1)) + 1  # of each row's pieces
+        firsts = np.append(0, ends[:-1])
+        gaps = self.length - np.add.reduceat(sizes, firsts)
+        # Padding is one more piece in each row, cut from a run of it that follows the documents.
+        spans, total = np.insert(sizes, ends, gaps), len(ends) * self.length
+        places: slice | Ints = slice(total)
+        if self.method != "join":
+            places = np.repeat(np.insert(starts, ends, lengths.sum()) - (spans.cumsum() - spans), spans)
+            places += np.arange(total)
+        columns = []
+        for name in names:
+            values = sequences.values_of(batch[name], name)
+            padding = np.full(self.length, sequences.pad_of(self.pad, name), values.dtype)
+            columns.append(np.concatenate([values, padding])[places])
+        if self.segments:
+            numbers = np.insert(sequences.counting_up(ends - firsts) + 1, ends, 0)
+            segment_ids = np.repeat(numbers.astype(np.int32), spans)
+            positions = sequences.counting_up(spans, np.int32)
+            positions *= segment_ids != 0
+            columns += [segment_ids, positions]
+        arrays = [pa.FixedSizeListArray.from_arrays(pa.array(column), self.length) for column in columns]
+        return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+    def _lengths(self, batch: pa.RecordBatch, names: tuple[str, ...]) -> Ints:
+        lengths = sequences.lengths_of(batch[names[0]])
+        for name in names[1:]:
+            other = sequences.lengths_of(batch[name])
+            if len(odd := np.flatnonzero(other != lengths)):
+                raise SchemaError(
+                    f"columns that are packed together must be equally long, but a row has {lengths[odd[0]]} "
+                    f"in {names[0]!r} and {other[odd[0]]} in {name!r}. Name the ones to pack with columns=."
+                )
+        return lengths

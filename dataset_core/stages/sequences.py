@@ -1,0 +1,79 @@
+"""What the stages on sequences share: list columns of numbers, and the values that pad them."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from dataset_core.arrays.types import is_ragged, numpy_dtype
+from dataset_core.errors import SchemaError
+
+#: One value for every column, or a value for some of them; the others get 0.
+Padding: TypeAlias = float | Mapping[str, float]
+
+
+def checked_padding(pad: object) -> Padding:
+    def number(value: object) -> float:
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"pad must be a number, or a dict from column name to number, got {pad!r}")
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+    return {name: number(pad[name]) for name in sorted(pad)} if isinstance(pad, Mapping) else number(pad)
+
+
+def pad_of(pad: Padding, name: str) -> float:
+    return pad.get(name, 0) if isinstance(pad, Mapping) else pad
+
+
+def check_sequences(stage: str, fields: list[pa.Field], pad: Padding, advice: str = "") -> None:
+    """Each must hold lists of numbers, of a type that its padding fits."""
+    names = [field.name for field in fields]
+    if isinstance(pad, Mapping) and (unknown := pad.keys() - set(names)):
+        raise SchemaError(f"{stage}: pad= names {sorted(unknown)}, but the columns to pad are {names}")
+    for field in fields:
+        listed = is_ragged(field.type) or pa.types.is_fixed_size_list(field.type)
+        if listed and pa.types.is_null(field.type.value_type):
+            continue  # a sample of nothing but empty lists
+        dtype = numpy_dtype(field.type.value_type) if listed else np.dtype(object)
+        if dtype.kind not in "biuf":
+            raise SchemaError(f"{stage}: column {field.name!r} is {field.type}, not a list of numbers.{advice}")
+        value = pad_of(pad, field.name)
+        with np.errstate(all="ignore"):
+            if dtype.kind != "f" and np.array(value).astype(dtype).item() != value:
+                raise SchemaError(f"{stage}: pad={value} does not fit column {field.name!r}, which holds {dtype}")
+
+
+def lengths_of(array: pa.Array) -> NDArray[np.int64]:
+    """A null counts as an empty list."""
+    if pa.types.is_fixed_size_list(array.type):
+        lengths = np.full(len(array), array.type.list_size)
+    else:
+        lengths = np.diff(array.offsets.to_numpy()).astype(np.int64)
+    return lengths * array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else lengths
+
+
+def values_of(array: pa.Array, name: str) -> NDArray[Any]:
+    """All the lists, end to end."""
+    values = array.flatten()
+    if values.null_count:
+        raise SchemaError(f"a list in column {name!r} holds a null. Fill it or filter its row out first.")
+    return values.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
+
+
+def counting_up(lengths: NDArray[np.int64], dtype: type[np.signedinteger[Any]] = np.int64) -> NDArray[Any]:
+    """`arange(n)` for each n, end to end."""
+    counts = np.arange(lengths.sum(), dtype=dtype)
+    counts -= np.repeat((lengths.cumsum() - lengths).astype(dtype), lengths)
+    return counts
+
+
+def padded(array: pa.Array, name: str, widths: NDArray[np.int64], pad: Padding) -> pa.Array:
+    """Each list filled up to its width."""
+    values, lengths = values_of(array, name), lengths_of(array)
+    filled = np.full(widths.sum(), pad_of(pad, name), values.dtype)
+    runs = np.column_stack([lengths, widths - lengths]).reshape(-1)
+    filled[np.tile([True, False], len(array)).repeat(runs)] = values
+    return pa.ListArray.from_arrays(pa.array(np.append(0, widths.cumsum()), pa.int32()), filled, array.type)
