@@ -20,7 +20,7 @@ class Connection:
     def __init__(
         self, address: str, token: str | None, tls: TLS | None, timeout: float, connect_timeout: float
     ) -> None:
-        self.peer = f"the dispatcher at {address}"
+        self.address, self.peer = address, f"the dispatcher at {address}"
         self.credentials = rpc.Credentials.of(token, tls)
         self.timeout = checks.seconds("timeout", timeout)
         self.connect_timeout = min(timeout, checks.seconds("connect_timeout", connect_timeout))

@@ -41,7 +41,7 @@ class Follower:
         self.number, self.reading, self._link = number, reading, link
         self.chunker = reading.chunker(self)
         self.leases = None if reading.lease_group is None else Leases(reading, self.chunker, self.ask)
-        self.stats = pb.ReaderStats()
+        self.stats: Callable[[], pb.ReaderStats] = pb.ReaderStats  # its owner, which has a clock, sets it
         self.news = 0  # counts what the dispatcher has told it
         self.error: DataServiceError | None = None
         self.closed = self.close_confirmed = False
@@ -78,7 +78,7 @@ class Follower:
             lease=self.leases.request if self.leases else None,
             rounds=self._rounds,
             round_wanted=self._round_wanted,
-            stats=self.stats,
+            stats=self.stats(),
         )
 
     def hear(self, update: pb.ReaderUpdate) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 
 from dataset_client.fetcher import Fetcher
 from dataset_client.follower import Follower
+from dataset_client.meter import Meter
 from dataset_client.routes import Routes
 from dataset_client.session import Session
 from dataset_core.batches import Batch, BatchMaker
@@ -61,7 +61,8 @@ class Prefetcher:
         self._before: tuple[Chunk | None, int] = (None, 0)
         self.finished = False
         self.most_outstanding = 0
-        self._began = time.monotonic()
+        self._meter = Meter(follower.reading, lambda: (self.chunk, self.steps))
+        follower.stats = self._meter.read
         # Having freed one large block, glibc stops returning each index array's pages to the system.
         np.empty(16 * MIB, np.uint8)
         self._changed, self._planning = threading.Condition(), threading.Lock()
@@ -95,12 +96,9 @@ class Prefetcher:
             if dropped := self.follower.chunker.dropped:
                 _log.info("Dropped the last %d rows, which do not fill a step", dropped)
             return None
+        self._meter.took(slot.chunk, slot.size)
         self._before = (self.chunk, self.steps)
         self.chunk, self.steps, self._unconfirmed = slot.chunk, 0, self.follower.leases is not None
-        stats = self.follower.stats
-        stats.rows += sum(len(rows) for _, rows in slot.chunk.pieces)
-        stats.bytes += slot.size
-        stats.seconds = time.monotonic() - self._began
         return slot.batches
 
     def position(self) -> State | None:
@@ -116,6 +114,7 @@ class Prefetcher:
             self._slots.clear()
             self._changed.notify_all()
         self._confirm()
+        self._meter.stop()
         self._fetcher.interrupt()
         self._session.unfollow(self.follower)
         for thread in self._threads:
@@ -137,7 +136,8 @@ class Prefetcher:
             self._holding = False
             if not ready():
                 self._changed.notify_all()
-                self._wait(ready)
+                with self._meter.waiting():
+                    self._wait(ready)
             if self._closed:
                 raise DataServiceError("the dataset was closed")
             slot = self._slots.popleft()
@@ -147,13 +147,12 @@ class Prefetcher:
 
     def _wait(self, ready: Callable[[], bool]) -> None:
         """The deadline runs only while the trainer waits, and starts again when any block is computed."""
-        began, wait, news = time.monotonic(), Wait(self._timeout), self.follower.news
+        wait, news = Wait(self._timeout), self.follower.news
         while not self._changed.wait_for(ready, min(1, wait.remaining)):
             if news != self.follower.news and not self._fetcher.trouble:
                 news = self.follower.news
                 wait.extend()
             wait.check(self._cause())
-        self.follower.stats.wait_seconds += time.monotonic() - began
         if self._cap is None and self._slots and self.chunk:
             self._ahead = max(2, min(self._ahead + 1, MOST_AHEAD, BUDGET_BYTES // max(1, self._slots[0].size)))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import threading
 import time
 from collections import deque
@@ -19,6 +20,7 @@ from dataset_core.waiting import Wait
 
 PATIENCE_SECONDS = 0.02  # before the dispatcher is told that a wanted block holds a reader up
 GOODBYE_SECONDS = 2.0
+REPORT_SECONDS = 1.0  # a quiet reader repeats its demand this often, for the figures that ride on it
 
 
 class Session:
@@ -47,6 +49,10 @@ class Session:
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="dataset-service-session", daemon=True)
         self._thread.start()
+
+    @property
+    def job_uid(self) -> str:
+        return self._opening.job_uid
 
     def await_state(self, ready: Callable[[], object], wait: Wait, cause: Callable[[], str]) -> None:
         with self.lock:
@@ -101,17 +107,22 @@ class Session:
     def _outgoing(self, stream: int) -> Iterator[pb.ClientMessage]:
         yield pb.ClientMessage(open=self._opening)
         period, refreshed, bye = self._refresh_seconds, time.monotonic(), False
+        reported = refreshed
         while not bye:
             with self.lock:
-                left = None if period is None else refreshed + period - time.monotonic()
+                left = min(reported + REPORT_SECONDS, refreshed + (period or math.inf)) - time.monotonic()
                 self._to_send.wait_for(lambda: self._dirty or self._closing or stream != self._stream, left)
+                if time.monotonic() >= reported + REPORT_SECONDS:
+                    reported = time.monotonic()
+                    self._dirty.update((each, None) for each in self._followers.values() if not each.closed)
                 if stream != self._stream:
                     return
                 refresh = period is not None and time.monotonic() >= refreshed + period
                 refreshed, bye = time.monotonic() if refresh else refreshed, self._closing
                 dirty, self._dirty = self._dirty, {}
                 message = pb.ClientMessage(demands=[each.demand() for each in dirty], refresh=refresh, bye=bye)
-            yield message
+            if dirty or refresh or bye:
+                yield message
 
     def _run(self) -> None:
         pause = 0.02

@@ -78,7 +78,7 @@ def test_a_wrong_token_runs_no_code_and_no_token_is_shown(cluster, caplog):
         cluster.worker(token="a-wrong-secret")
     dataset = cluster.read(dc.range(3))
     assert (ids(dataset), calls) == ([0, 1, 2], [])
-    shown = f"{caplog.text} {client.value} {worker.value} {dataset!r} {cluster.dispatcher.status()} {Credentials.of(None, None)}"
+    shown = f"{[caplog.text, client.value, worker.value, dataset, Credentials.of(None, None), info_of(cluster)]}"
     assert TOKEN not in shown and "a-wrong-secret" not in shown
 
 

@@ -1,5 +1,7 @@
 """The arithmetic that fixes the order of rows."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -15,7 +17,7 @@ def test_any_range_of_the_interleave_matches_the_whole_merge(seed):
     merged = sorted(((row + 0.5) / count, block, row) for block, count in enumerate(counts) for row in range(count))
     expected = [block << 32 | row for _, block, row in merged]
     edges = np.unique([0, *rng.integers(0, len(expected), 12), len(expected)])
-    assert [ref for pair in zip(edges, edges[1:], strict=False) for ref in interleave(counts, *pair)] == expected
+    assert [ref for pair in itertools.pairwise(edges) for ref in interleave(counts, *pair)] == expected
 
 
 @pytest.mark.parametrize("size", [1, 4096, 4097, 8192, 100_003])

@@ -10,30 +10,34 @@ import pyarrow as pa
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
-class BFloat16Type(pa.ExtensionType):  # type: ignore[misc]
+class _OwnType(pa.ExtensionType):  # type: ignore[misc]
+    """Its storage type says all that there is to say about it."""
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return b""
+
+    def __hash__(self) -> int:
+        return hash((self.extension_name, self.storage_type))
+
+
+class BFloat16Type(_OwnType):
     """bfloat16, stored as its 16 bits."""
 
     def __init__(self) -> None:
         super().__init__(pa.uint16(), "dataset_service.bfloat16")
-
-    def __arrow_ext_serialize__(self) -> bytes:
-        return b""
 
     @classmethod
     def __arrow_ext_deserialize__(cls, storage_type: pa.DataType, serialized: bytes) -> "BFloat16Type":
         return cls()
 
 
-class RaggedTensorType(pa.ExtensionType):  # type: ignore[misc]
+class RaggedTensorType(_OwnType):
     """Arrays of one dtype and rank whose shape differs from row to row."""
 
     def __init__(self, value_type: pa.DataType, ndim: int) -> None:
         self.value_type, self.ndim = value_type, ndim
         storage = pa.struct([("data", pa.large_list(value_type)), ("shape", pa.list_(pa.int64(), ndim))])
         super().__init__(storage, "dataset_service.ragged_tensor")
-
-    def __arrow_ext_serialize__(self) -> bytes:
-        return b""
 
     @classmethod
     def __arrow_ext_deserialize__(cls, storage_type: pa.DataType, serialized: bytes) -> "RaggedTensorType":
