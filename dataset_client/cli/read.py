@@ -102,7 +102,7 @@ def _show(pipeline: Pipeline, rows: int) -> None:
 
 def _measure(pipeline: Pipeline, flags: argparse.Namespace) -> None:
     began = time.perf_counter()
-    access = {"tls": tls} if (tls := settings.tls_of(flags)) else {}
+    access: dict[str, Any] = {"tls": tls} if (tls := settings.tls_of(flags)) else {}
     with distribute(pipeline.batch(1024), flags.dispatcher, batch_format="arrow", **access) as dataset:
         print(*(f"{field.name}: {field.type}" for field in dataset.schema), "", sep="\n")
         ready = time.perf_counter()

@@ -114,8 +114,7 @@ class FileSet:
                 return hashlib.sha256(handle.read_at(size, 0) + handle.read_at(size, file.size - size)).digest()
 
         sample = inspect_each(spread([file for file in found if file.size]), ends)
-        names = [file.name.lstrip("/") for file in found]
-        return fingerprint(names, [[file.size for file in found], sample, *options])
+        return fingerprint([file.name for file in found], [[file.size for file in found], sample, *options])
 
     def _expand(self, pattern: str, is_data: Callable[[str], bool]) -> list[File]:
         wildcard = _WILDCARD.search(pattern)
@@ -193,6 +192,6 @@ def inspect_each(files: Sequence[Item], inspect: Callable[[Item], T], local: boo
 
 def fingerprint(files: Sequence[str], versions: Sequence[object]) -> str:
     """Covers each file's name and version but not the folder they share, so a moved dataset still matches."""
-    files = [posixpath.normpath(f"/{file}") for file in files]
+    files = [posixpath.normpath("/" + file.lstrip("/")) for file in files]
     shared = len(posixpath.commonpath([posixpath.dirname(file) for file in files]))
     return f"{derive([file[shared:] for file in files], list(versions)):016x}"

@@ -36,6 +36,10 @@ def locate(file: str, filesystem: Any) -> tuple[pyarrow.fs.FileSystem, str]:
 @functools.lru_cache(16)
 def _connect(root: str, process: int) -> tuple[pyarrow.fs.FileSystem, str]:
     """Making a client looks up credentials and the bucket's region, so it is done once in a process."""
+    endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+    if endpoint and root.startswith("s3://"):  # Amazon must not be asked for the region of another server's bucket
+        region = os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION") or "us-east-1"
+        return pyarrow.fs.S3FileSystem(endpoint_override=endpoint, region=region), root.removeprefix("s3://")
     return pyarrow.fs.FileSystem.from_uri(root)  # type: ignore[no-any-return]
 
 

@@ -31,13 +31,14 @@ class _Content(io.RawIOBase):
 
     def __init__(self, handle: pa.NativeFile, start: int, codec: str | None, encoding: str) -> None:
         self._handle, self._position, self._codec, self._encoding = handle, start, codec, encoding
-        self._damage: tuple[type[Exception], ...] = ()
+        self._failures: tuple[type[Exception], ...] = (OSError,)
         handle.seek(start)
         stream = handle
         if codec == "xz":
             import lzma  # Arrow lacks it
 
-            stream, self._damage = pa.PythonFile(lzma.LZMAFile(handle), "r"), (lzma.LZMAError, EOFError)  # noqa: SIM115
+            stream = pa.PythonFile(lzma.LZMAFile(handle), "r")  # noqa: SIM115
+            self._failures = (OSError, lzma.LZMAError, EOFError)
         elif codec:
             stream = pa.CompressedInputStream(handle, "gzip" if codec == "zlib" else codec)
         self._stream = pa.transcoding_input_stream(stream, encoding, "utf-8")
@@ -53,7 +54,7 @@ class _Content(io.RawIOBase):
             count: int = self._stream.readinto(buffer)
         except UnicodeError as error:
             raise pa.ArrowInvalid(f"it is not {self._encoding} text ({error}); pass its encoding=") from error
-        except (OSError, *self._damage) as error:
+        except self._failures as error:
             if isinstance(error, OSError) and not any(sign in str(error).lower() for sign in _DAMAGE):
                 raise
             raise pa.ArrowInvalid(
@@ -160,7 +161,7 @@ class StreamSource(Source):
 
         def sample(file: File) -> _Sample:
             with self._open(file, 0) as content:
-                stream = io.BufferedReader(content)
+                stream: io.BufferedReader = io.BufferedReader(content)
                 batch = None
                 for batch in self.records(Opened(stream, Split(1, file.name), size)):
                     if len(batch):

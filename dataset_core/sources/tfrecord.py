@@ -102,7 +102,7 @@ def _masked(checksums: Iterator[int]) -> NDArray[np.uint32]:
 
 def _words(data: bytes | ranges.Bytes, kind: str, places: ranges.Offsets) -> NDArray[np.unsignedinteger]:
     size = np.dtype(kind).itemsize
-    return np.ndarray((max(0, len(data) - size + 1),), kind, memoryview(data), strides=(1,))[places]
+    return np.ndarray((max(0, len(data) - size + 1),), kind, np.frombuffer(data, np.uint8), strides=(1,))[places]
 
 
 def _check_lengths(chunk: bytes, offsets: list[int], label: str, first: int) -> None:

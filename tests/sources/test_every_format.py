@@ -119,7 +119,7 @@ def test_storage_that_fails_mid_file(tmp_path):
     assert handler.failures == 0
 
 
-@pytest.mark.parametrize("suffix", ["jsonl", "arrow", "npy"])
+@pytest.mark.parametrize("suffix", ["jsonl", "arrow", "npy", "parquet"])
 def test_checkpoint_follows_a_move_but_not_a_change(suffix, tmp_path, service):
     read, key, expected = write_format(tmp_path / "a", suffix, [9])
     with dc.distribute(read(tmp_path / "a").batch(4), service) as dataset:
@@ -130,7 +130,7 @@ def test_checkpoint_follows_a_move_but_not_a_change(suffix, tmp_path, service):
     with dc.distribute(read(moved).batch(4), service) as dataset:
         dataset.load_state_dict(state)
         assert ids(dataset, key) == expected[4:]
-    write(moved / f"000.{suffix}", FORMATS[suffix][2](range(8, -1, -1)))
+    write(moved / f"000.{suffix}", FORMATS[suffix][2](range(9, 0, -1)))
     with dc.distribute(read(moved).batch(4), service) as dataset, pytest.raises(dc.CheckpointError):
         dataset.load_state_dict(state)
 
