@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
+import grpc
 import pyarrow as pa
 
 from dataset_client import checkpoint, options
@@ -17,7 +18,7 @@ from dataset_client.expectations import Expectations, Expected
 from dataset_client.iterator import EpochIterator, close_with, refuse_fork
 from dataset_client.options import CrossTrainerCache, IterationCounter, ShardingPolicy
 from dataset_client.prefetcher import Prefetcher
-from dataset_core import checks
+from dataset_core import checks, report
 from dataset_core.arrays.types import Spec
 from dataset_core.errors import CheckpointError, DataServiceError, NotFoundError
 from dataset_core.net import addresses, rpc
@@ -26,6 +27,8 @@ from dataset_core.order.chunks import Deal
 from dataset_core.plan import Plan
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.shipping import pack
+
+STATS_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -176,19 +179,26 @@ class DataServiceDataset:
         self.iteration_counter.set(position.epoch)
 
     def stats(self) -> dict[str, Any]:
-        """Figures for the latest epoch, as this consumer saw it."""
+        """Figures for the latest epoch as this consumer saw it, and the dispatcher's for the job and the cluster.
+
+        Those two are None once the dataset is closed, and while the dispatcher does not answer.
+        """
         attachment, latest = self._attached(), self._latest
-        stats = latest.follower.stats if latest else pb.ReaderStats()
+        stats = latest.follower.stats() if latest else pb.ReaderStats()
         return {
             "rows": stats.rows,
             "bytes": stats.bytes,
             "seconds": stats.seconds,
             "wait_seconds": stats.wait_seconds,
+            "wait_share": stats.wait_seconds / (stats.seconds or 1),
+            "rows_per_second": stats.rows / (stats.seconds or 1),
+            "bytes_per_second": stats.bytes / (stats.seconds or 1),
             "skipped_rows": latest.follower.chunker.context.skipped if latest else 0,
             "dropped_rows": latest.follower.chunker.dropped if latest else 0,
             "most_outstanding_requests": latest.most_outstanding if latest else 0,
             "workers": sorted(worker.address for worker in attachment.workers),
             "protocols": attachment.routes.in_use(),
+            **self._service_stats(attachment),
         }
 
     def to_tf_dataset(self) -> Any:
@@ -216,6 +226,14 @@ class DataServiceDataset:
 
     def __repr__(self) -> str:
         return f"<DataServiceDataset {self._query.id or self._plan.structure} at {self._address}>"
+
+    def _service_stats(self, attachment: Attachment) -> dict[str, report.Report | None]:
+        query, metadata = pb.JobQuery(uid=attachment.job_uid), self._connection.credentials.metadata
+        try:
+            status = self._connection.stub.GetJobStatus(query, metadata=metadata, timeout=STATS_SECONDS)
+        except (grpc.RpcError, ValueError):  # the second, if the channel is closed
+            return {"job": None, "cluster": None}
+        return {"job": next(map(report.of_job, status.jobs), None), "cluster": report.of_cluster(status.summary)}
 
     def _spec(self, attachment: Attachment) -> dict[str, Spec]:
         rows = attachment.rows

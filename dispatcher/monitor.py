@@ -15,7 +15,6 @@ from dispatcher.state import State
 SAMPLE_SECONDS = 1.0
 GLANCE_SECONDS = 0.2  # between looks at which executors are busy
 WINDOW_SECONDS = 10
-RATE_SECONDS = 5
 HISTORY_SECONDS = 300
 PROBLEMS = 10
 PROBLEM_CHARACTERS = 2000
@@ -36,8 +35,8 @@ class Series:
         start, first = next((sample for sample in self._samples if sample[0] >= since), (end, last))
         return end - start, last.since(first)
 
-    def rates(self, now: float) -> pb.Rates:
-        seconds, grown = self.growth(now - RATE_SECONDS - SAMPLE_SECONDS / 2)
+    def rates(self) -> pb.Rates:
+        seconds, grown = self.growth(0)
         return pb.Rates(
             rows_per_second=grown.rows / (seconds or 1),
             bytes_per_second=grown.bytes / (seconds or 1),
@@ -148,7 +147,7 @@ class Monitor:
         stored = sum(worker.held_bytes + worker.cached_bytes for worker in workers)
         summary.store_fill = stored / max(1, sum(worker.budget for worker in workers))
         self._series.add(state.now, _tally(summary.delivered, pb.JobStatus()))
-        summary.rates.CopyFrom(self._series.rates(state.now))
+        summary.rates.CopyFrom(self._series.rates())
         self.history.append((state.now, pb.Summary(workers=summary.workers, rates=summary.rates)))
 
     def _judge(self, job: Job, record: JobRecord, capacity: Capacity) -> None:
@@ -162,7 +161,7 @@ class Monitor:
         streams = min(1, trainers) if job.settings.cross_trainer_cache else trainers
         _, recent = record.series.growth(record.steady_since)
         record.diagnosis = advice.diagnose(recent, whole, streams, capacity, record.diagnosis.needed_executors)
-        record.diagnosis.rates.CopyFrom(record.series.rates(now))
+        record.diagnosis.rates.CopyFrom(record.series.rates())
 
     def _capacity(self, workers: Collection[Worker]) -> Capacity:
         executors = sum(len(worker.slots) for worker in workers)
