@@ -167,7 +167,10 @@ class Follower:
         """Asks for other workers, for longer each time that this one fails."""
         if self._shunned_until.get(worker, 0) <= self._chunks:
             self._misses[worker] += 1
-        self._shunned_until = {w: until for w, until in self._shunned_until.items() if w in self._link.workers}
+        others = [each for each in self._shunned_until if each in self._link.workers and each != worker]
+        if len(others) + 1 >= len(self._link.workers):
+            del others[:1]  # none would be left, so the one that failed longest ago gets another chance
+        self._shunned_until = {each: self._shunned_until[each] for each in others}
         self._shunned_until[worker] = self._chunks + 64 * 8 ** self._misses[worker]
 
     def fetched(self, chunk: Chunk) -> None:

@@ -91,7 +91,7 @@ def _dataset(
         raise ValueError(
             f"{' and '.join(shared)} cannot be used on the local cluster, because each process would start "
             "its own. On one machine, first call local_cluster() of dataset_client.torch or dataset_client.jax on "
-            "every rank. Else run dataset-dispatcher and dataset-worker, and pass service= or set DATASET_SERVICE_ADDRESS."
+            "every rank. Else run dataset-dispatcher and dataset-worker, and pass service=."
         )
     address, access = _locate(service, options.get("token"), options.get("tls"))
     return DataServiceDataset(dataset_id, mode, address, **{**options, **access})

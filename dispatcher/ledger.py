@@ -99,6 +99,7 @@ class Ledger:
         self.readers: set[Reader] = set()
         self.pace = Pace()
         self.mean_size = 0.0
+        self.latest_unreachable: frozenset[str] = frozenset()  # for the last reader held up by any
         self.positions: dict[tuple[int, ...], dict[Slot, int]] = {}  # each open split's next part, by executor
         self.benched: dict[Slot, float] = {}  # executors that lost a race, and until when
 
@@ -116,6 +117,8 @@ class Ledger:
         reader.wanted, reader.in_use = wanted, set(keys[: demand.in_use])
         reader.awaited = dict.fromkeys(filter(wanted.__contains__, demand.awaited))
         reader.unreachable = frozenset(demand.unreachable)
+        if reader.unreachable and reader.awaited:
+            self.latest_unreachable = reader.unreachable
         for key in filter(added.union(reader.awaited).__contains__, keys):
             self._tell(self.entries[key], reader)
 

@@ -77,11 +77,14 @@ class Scheduler:
                 if not over():
                     break
 
-    def _avoided(self, ledger: Ledger) -> set[str]:
-        """Workers that a reader cannot reach, unless no other is left."""
-        avoided = {worker for reader in ledger.readers for worker in reader.unreachable}
-        others = (w for w in self._cluster.workers.values() if w.id not in avoided and w.usable)
-        return avoided if avoided and any(map(ledger.policy.eligible, others)) else set()
+    def _avoided(self, ledger: Ledger) -> frozenset[str]:
+        """Workers that any reader cannot reach; if that leaves none, those of the reader that is held up."""
+        by_any = frozenset(worker for reader in ledger.readers for worker in reader.unreachable)
+        for avoided in (by_any, by_any & ledger.latest_unreachable) if by_any else ():
+            others = (w for w in self._cluster.workers.values() if w.id not in avoided and w.usable)
+            if any(map(ledger.policy.eligible, others)):
+                return avoided
+        return frozenset()
 
     def _allowed(self, ledger: Ledger) -> Callable[[Slot], bool]:
         avoided, eligible, benched = self._avoided(ledger), ledger.policy.eligible, ledger.benched

@@ -187,8 +187,6 @@ class State:
         if (client := self.clients.get(client_id)) is None:
             return
         for demand in message.demands:
-            known = client.readings.get(demand.reader)
-            unreachable = known.reader.unreachable if known else frozenset()
             try:
                 reading = client.job.demand(client, demand)
             except DataServiceError as error:
@@ -197,7 +195,7 @@ class State:
             if demand.closed:
                 self._abort(client.readings[demand.reader].ledger, client, demand.reader)
                 self.outbox.to_client(client_id).readers[demand.reader].closed = True
-            elif reading.reader.unreachable != unreachable:
+            elif demand.unreachable and demand.awaited:
                 self._scheduler.move_from_unreachable(reading.ledger)
         if message.refresh:
             client.job.totals.refreshes += 1

@@ -111,7 +111,7 @@ class Worker:
             return state.worker_joined(pb.WorkerInfo(id=self.id, executors=self.executors, store_bytes=self.budget))
         if orders := state.outbox.orders.pop(self.id, None):
             self.inbox.append(orders)
-        if self.inbox and world.rng.random() < 0.7:
+        while self.inbox and world.rng.random() < 0.7:
             self.obey(self.inbox.popleft())
         if self.tasks and world.rng.random() < 0.7:
             task = self.tasks.pop(world.rng.choice(list(self.tasks)[:3]))
@@ -173,13 +173,13 @@ class Consumer:
         if self.dirty:
             self.outbox.append(pb.ClientMessage(demands=[self.follower.demand()]))
             self.dirty = False
-        if self.outbox and rng.random() < 0.7:
+        while self.outbox and rng.random() < 0.7:
             message = self.outbox.popleft()
             for _ in range(self.world.copies()):
                 state.client_said(name, message)
         if update := state.take_update(name):
             self.inbox.extend([update] * self.world.copies())
-        if self.inbox and rng.random() < 0.7:
+        while self.inbox and rng.random() < 0.7:
             update = self.inbox.popleft()
             self.opening.job_uid = update.job_uid or self.opening.job_uid
             if update.HasField("workers"):
