@@ -40,7 +40,7 @@ class CsvSource(StreamSource):
             if not chunk:
                 continue
             if not delimiter:
-                first = text.as_text(pa.array([_first_line(chunk)]), label, line)[0].as_py()
+                first = text.as_text(pa.array([_first_line(chunk)], pa.binary()), label, line)[0].as_py()
                 delimiter = self.delimiter or self._delimiter(first, label)
             chunk = self._close_quotes(chunk, opened, line, delimiter)
             yield (batch := self._parse(chunk, names, delimiter, label, line))
@@ -154,7 +154,7 @@ def _check_text(chunk: bytes, label: str, line: int) -> None:
     try:
         pa.array([chunk], pa.large_binary()).cast(pa.large_string())
     except pa.ArrowInvalid:
-        text.as_text(pa.array(chunk.splitlines()), label, line)
+        text.as_text(pa.array(chunk.splitlines(), pa.binary()), label, line)
 
 
 @functools.cache

@@ -63,7 +63,9 @@ class Notation:
 
     def _present(self, values: pa.Array) -> pa.Array:
         values = pc.ascii_trim_whitespace(values)
-        return pc.if_else(pc.is_in(values, pa.array(self.null_values, pa.string())), None, values)
+        return pc.if_else(
+            pc.is_in(values, pa.array(self.null_values, pa.string())), pa.scalar(None, pa.string()), values
+        )
 
     def _respell(self, values: pa.Array) -> pa.Array:
         if self.thousands:

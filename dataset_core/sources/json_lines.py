@@ -16,6 +16,7 @@ from dataset_core.sources import ranges, schemas, text
 from dataset_core.sources.base import Split
 from dataset_core.sources.streams import Opened, StreamSource
 
+_BARE_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+")|NaN')
 _FORMAT = "JSON Lines has one whole object on each line; `jq -c '.[]'` turns an array into that, `jq -c .` the rest."
 
 
@@ -74,11 +75,7 @@ class JsonSource(StreamSource):
     def _parse(self, batch: pa.RecordBatch, label: str, schema: pa.Schema, others: str) -> pa.RecordBatch:
         def parse(lines: pa.Array) -> pa.RecordBatch:
             data = ranges.layout(lines)[0]
-            table = pyarrow.json.read_json(
-                pa.BufferReader(pa.py_buffer(data)),
-                pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-                pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others),
-            )
+            table = _read(data, pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others))
             if len(table) != len(lines):
                 raise ValueError("there is not one object on each line")
             table.validate(full=True)  # the parser lets bad UTF-8 through
@@ -98,9 +95,21 @@ class JsonSource(StreamSource):
             raise _explain(line, f"line {number} of {label}", re.sub(r" in row \d+", "", str(error)), schema) from None
 
 
+def _read(data: ranges.Bytes | bytes, options: pyarrow.json.ParseOptions) -> pa.Table:
+    whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
+    try:
+        return pyarrow.json.read_json(pa.BufferReader(pa.py_buffer(data)), whole, options)
+    except pa.ArrowInvalid:
+        # Python writes a missing number as NaN, which is not JSON, and which newer releases of Arrow refuse.
+        given = bytes(data)
+        if b"NaN" not in given or (mended := _BARE_NAN.sub(lambda found: found[1] or b"null", given)) == given:
+            raise
+    return _read(mended, options)
+
+
 def _explain(line: str, place: str, reason: str, schema: pa.Schema) -> Exception:
     try:
-        row = json.loads(line)
+        row = json.loads(line, parse_constant=_refuse_infinity)
     except ValueError as error:
         return SourceError(f"{place} is cut short or malformed ({error}): {line[:60]!r}. {_FORMAT}")
     if reason.endswith("error: unexpected field") and (new := [name for name in row if name not in schema.names]):
@@ -109,6 +118,11 @@ def _explain(line: str, place: str, reason: str, schema: pa.Schema) -> Exception
         f"{place} does not fit the types of the rows before it: {reason}. The line starts {line[:100]!r}. Declare "
         "the column with schema={name: <pyarrow type>}, or leave it out with columns=[...]."
     )
+
+
+def _refuse_infinity(word: str) -> None:
+    if word != "NaN":
+        raise ValueError(f"{word} is not JSON; write null or a string")
 
 
 def _refuse_rounded(column: pa.ChunkedArray, name: str, data: ranges.Bytes) -> None:

@@ -52,7 +52,8 @@ class ParquetSource(Source):
         keys, columns = dict(zip(names, values, strict=True)), self.columns
 
         def with_keys(stored: pa.Schema) -> pa.Schema:
-            return pa.schema([*stored, *(key for key in key_schema if key.name not in stored.names)])
+            added = [key for key in key_schema if key.name not in stored.names]
+            return pa.schema([*stored, *added]) if added else stored
 
         if self.predicate:
             stored = files.inspect_each(names[:1], self._summarise)[0].schema
@@ -63,15 +64,14 @@ class ParquetSource(Source):
         summaries = files.inspect_each(names, self._summarise, self.paths.is_local(names[0]))
         # A file without rows often has other types, or no columns at all.
         filled = {name: s for name, s in zip(names, summaries, strict=True) if any(s.group_rows)}
-        extended = functools.cache(with_keys)
-        schema = unify({name: extended(s.schema) for name, s in (filled or {names[0]: summaries[0]}).items()}, columns)
+        schema = unify({name: with_keys(s.schema) for name, s in (filled or {names[0]: summaries[0]}).items()}, columns)
 
         def splits_of(name: str) -> list[Split]:
             summary = filled[name]
             constants, starts = _absent(keys[name], summary.schema), [0, *itertools.accumulate(summary.group_rows)]
             groups: Iterable[int] = range(len(summary.group_rows))
             if self.predicate:
-                groups = sorted(self.predicate.row_groups(self.paths, name, constants, extended(summary.schema)))
+                groups = sorted(self.predicate.row_groups(self.paths, name, constants, with_keys(summary.schema)))
             return [Split(summary.group_rows[i], name, (i, summary.version, constants), starts[i]) for i in groups]
 
         splits = list(itertools.chain(*files.inspect_each(list(filled), splits_of, local=not self.predicate)))
@@ -127,7 +127,7 @@ class ParquetSource(Source):
         metadata, version = self.read_footer(file)
         groups = [metadata.row_group(i) for i in range(metadata.num_row_groups)]
         return _Summary(
-            plain_schema(metadata.schema.to_arrow_schema()),
+            _plain_schema(metadata.schema.to_arrow_schema().serialize().to_pybytes()),
             version,
             [group.num_rows for group in groups],
             max((group.total_byte_size for group in groups), default=0),
@@ -138,6 +138,12 @@ class ParquetSource(Source):
 def _cached_footer(source: ParquetSource, file: str, size: int, modified: int) -> _Footer:
     """Parsing a footer costs as much as all its row groups, so it is not done for each of them."""
     return source.read_footer(file)
+
+
+@functools.lru_cache(16)
+def _plain_schema(serialized: bytes) -> pa.Schema:
+    """Thousands of files usually share one schema, which is then converted once."""
+    return plain_schema(pa.ipc.read_schema(pa.py_buffer(serialized)))
 
 
 def _absent(keys: dict[str, Any], stored: pa.Schema) -> dict[str, Any]:

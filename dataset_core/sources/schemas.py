@@ -1,5 +1,6 @@
 """One schema for a dataset of many files."""
 
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import pyarrow as pa
@@ -10,8 +11,8 @@ from dataset_core.errors import SchemaError
 def unify(schemas: dict[str, pa.Schema], columns: Sequence[str] | None, *, sparse: bool = False) -> pa.Schema:
     """One schema for all files: columns may be reordered or widened, and missing only if the format is `sparse`."""
     distinct: dict[pa.Schema, str] = {}
-    for file, schema in schemas.items():
-        distinct.setdefault(schema, file)
+    for schema, run in itertools.groupby(schemas, schemas.get):  # comparing is far quicker than hashing
+        distinct.setdefault(schema, next(run))
     fields = []
     for name in columns or dict.fromkeys(name for schema in distinct for name in schema.names):
         field, origin = None, ""

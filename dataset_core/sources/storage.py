@@ -8,6 +8,7 @@ import pyarrow.fs
 
 from dataset_core.errors import SourceError
 
+_LOCAL = pyarrow.fs.LocalFileSystem()
 _NATIVE_SCHEMES = ("s3", "gs", "gcs", "hdfs", "viewfs", "abfs", "abfss")
 
 
@@ -25,7 +26,7 @@ def locate(file: str, filesystem: Any) -> tuple[pyarrow.fs.FileSystem, str]:
     if filesystem is not None:
         return pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(filesystem)), filesystem._strip_protocol(file)
     if not is_uri or scheme == "file":
-        return pyarrow.fs.LocalFileSystem(), rest if is_uri else file
+        return _LOCAL, rest if is_uri else file
     if scheme not in _NATIVE_SCHEMES:
         return locate(file, _from_fsspec(file))
     bucket, _, path = rest.partition("/")

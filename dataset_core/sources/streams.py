@@ -141,7 +141,8 @@ class StreamSource(Source):
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
         file, stop = split.locator
         with self._open(file, max(0, split.first_byte - 1)) as content:
-            yield from self.records(Opened(io.BufferedReader(content, MIB // 16), split, CHUNK_BYTES, stop))
+            size = CHUNK_BYTES if self._codec(file) else min(CHUNK_BYTES, file.size)
+            yield from self.records(Opened(io.BufferedReader(content, MIB // 16), split, size, stop))
 
     def _find(self) -> list[File]:
         return self.paths.find(self.is_data)

@@ -1,3 +1,4 @@
+import numpy as np
 import pyarrow as pa
 import pytest
 
@@ -48,6 +49,13 @@ def test_json_variations(tmp_path):
 def test_json_refusals(content, message, tmp_path):
     with pytest.raises(dc.DataServiceError, match=message):
         rows_of(dc.read_json(write(tmp_path / "a.jsonl", content)))
+
+
+def test_nan_as_python_writes_it(tmp_path):
+    path = write(tmp_path / "a.jsonl", '{"x": NaN, "s": "\\" NaN"}\n{"x": 0.5, "s": "NaN"}\n')
+    (batch,) = dc.read_json(path).batch(2)
+    np.testing.assert_array_equal(batch["x"], [np.nan, 0.5])
+    assert batch["s"].tolist() == ['" NaN', "NaN"]
 
 
 def test_options_settle_json_refusals(tmp_path):

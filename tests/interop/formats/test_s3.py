@@ -1,23 +1,39 @@
 """Reading from moto's S3 server on loopback, through worker processes."""
 
 import os
+import subprocess
+import sys
 
 import pyarrow as pa
 import pyarrow.fs
 import pyarrow.parquet as pq
 import pytest
-from moto.server import ThreadedMotoServer
 
 import dataset_client as dc
 from tests.sources.writers import FORMATS, rows_of, write, write_format
 from tests.support import ids
 
+# In a process of its own, since some calls of pyarrow hold the GIL while they wait for the server.
+SERVER = """
+import logging, sys
+from moto.server import ThreadedMotoServer
+logging.getLogger("werkzeug").setLevel(logging.ERROR)
+server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+server.start()
+print(server.get_host_and_port()[1], flush=True)
+sys.stdin.read()
+server.stop()
+"""
+
 
 @pytest.fixture(scope="module")
-def s3():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+def endpoint():
+    with subprocess.Popen([sys.executable, "-c", SERVER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        yield f"http://127.0.0.1:{int(server.stdout.readline())}"
+
+
+@pytest.fixture(scope="module")
+def s3(endpoint):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
             patch.delenv(name)
@@ -33,7 +49,6 @@ def s3():
         for name, value in environment.items():
             patch.setenv(name, value)
         yield filesystem
-    server.stop()
 
 
 def upload(folder, s3, prefix):
