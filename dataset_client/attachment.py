@@ -33,7 +33,9 @@ class Attachment:
         )
         self.cuts = [scan.cut for scan in record.description.scans]  # a checkpoint brings its own
         self._host = settings.host_id()
-        self.routes = Routes(connection.credentials, self._host, options.transfer, options.compression)
+        self.routes = Routes(
+            connection.credentials, self._host, options.transfer, options.compression, connection.address
+        )
         self._session: Session | None = None
         self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
 
@@ -97,6 +99,10 @@ class Attachment:
     @property
     def workers(self) -> list[pb.WorkerInfo]:
         return list(self._session.workers.values()) if self._session else []
+
+    @property
+    def job_uid(self) -> str:
+        return self._session.job_uid if self._session else ""
 
     def start(self, reading: Reading) -> Prefetcher:
         assert self._session is not None

@@ -1,12 +1,13 @@
 """Decoding one image. Importing this loads the optional codecs.
 
-Pillow reads every header, and decodes whatever is not an upright, whole RGB or grey JPEG. Those go to
-libjpeg-turbo through simplejpeg, which is given only the rows down to the crop's last. OpenCV resizes.
+Ordinary JPEGs go to libjpeg-turbo through simplejpeg, which is given only the rows down to the crop's last.
+Pillow decodes everything else, and OpenCV resizes.
 """
 
 import io
+import struct
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -17,79 +18,103 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from dataset_core.stages.images import Box
 
 Pixels = NDArray[Any]
+Frame = Callable[[int, int], Box]
 
 # Some of Pillow's other readers run outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 _COLOUR_SPACES = {"RGB": "RGB", "L": "GRAY"}
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
-_END_MARKER = b"\xff\xd9"
-_CONTEXT_ROWS = 16  # colour is interpolated from the rows below
+_START_MARKER, _END_MARKER, _SCAN_MARKER = b"\xff\xd8", b"\xff\xd9", 0xDA
+_SEGMENT = struct.Struct(">BBHBHHB")  # a marker, a size, and what follows them in a frame's header
+_PLAIN_PIXELS = 1 << 26  # larger images go through Pillow's check for decompression bombs
 
 
-def decode(data: bytes | None, mode: str, frame: Callable[[int, int], Box], flip: bool, out: Pixels | None) -> Pixels:
+class _Header(NamedTuple):
+    height: int
+    width: int
+    height_at: int  # its place in the file
+
+
+def decode(data: bytes | None, mode: str, frame: Frame, flip: bool, out: Pixels | None) -> Pixels:
     """The box that `frame(height, width)` picks from the upright image, scaled into `out` if that is given."""
     if not data:
         raise ValueError("it is null or empty")
-    try:
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
-    except UnidentifiedImageError:
-        raise ValueError(f"it starts with {data[:12]!r}, and is none of {', '.join(_FORMATS)}") from None
-    if image.format in ("JPEG", "MPO"):
-        pixels = _from_jpeg(data, image, mode, frame, out)
-    else:
-        pixels = _from_pillow(image, mode)
-        pixels = _cropped(pixels, frame(*pixels.shape[:2]), 1)
+    pixels = _quickly(data, mode, frame, out)
+    if pixels is None:
+        pixels = _with_pillow(data, mode, frame, out)
     if out is None:
         return pixels[:, ::-1] if flip else pixels
-    # Linear interpolation skips pixels when it shrinks by two or more.
-    far = pixels.shape[0] >= 2 * out.shape[0] or pixels.shape[1] >= 2 * out.shape[1]
+    # Linear interpolation is several times faster than averaging, but aliases once it skips many pixels.
+    far = pixels.shape[0] / out.shape[0] + pixels.shape[1] / out.shape[1] > 4.5
     cv2.resize(pixels, (out.shape[1], out.shape[0]), out, interpolation=cv2.INTER_AREA if far else cv2.INTER_LINEAR)
     if flip:
         cv2.flip(out, 1, out)
     return out
 
 
-def _from_jpeg(
-    data: bytes, image: Image.Image, mode: str, frame: Callable[[int, int], Box], out: Pixels | None
-) -> Pixels:
-    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    width, height = image.size
-    box = frame(width, height) if orientation in (5, 6, 7, 8) else frame(height, width)
-    spare = 1 if out is None else min(box[2] // out.shape[0], box[3] // out.shape[1])
-    shrink = next((each for each in (8, 4, 2) if each <= spare), 1)  # other factors are slower than none
-    if orientation == 1 and image.mode in _COLOUR_SPACES and data.endswith(_END_MARKER) and (at := _height_at(data)):
-        # A decoder that is told of fewer rows stops there. It warns of the bytes left over, hence not strict.
-        rows = min(height, box[0] + box[2] + _CONTEXT_ROWS)
-        view = memoryview(data)
-        shorter = b"".join((view[:at], rows.to_bytes(2, "big"), view[at + 2 :]))
-        try:
-            pixels = simplejpeg.decode_jpeg(
-                shorter,
-                _COLOUR_SPACES[mode],
-                min_height=-(-rows // shrink),
-                min_width=-(-width // shrink),
-                strict=False,
-            )
-        except ValueError:  # such as a rare chroma subsampling, which Pillow reads
-            pass
-        else:
-            if pixels.shape[:2] == (-(-rows // shrink), -(-width // shrink)):
-                return _cropped(pixels, box, shrink)
-    drafted = image.draft(None, (width // shrink, height // shrink))
-    return _cropped(_from_pillow(image, mode), box, round(width / drafted[1][2]) if drafted else 1)
-
-
-def _height_at(data: bytes) -> int | None:
-    """Where the frame's header holds the height. Walking the segments passes over those of thumbnails."""
-    at = 2
-    while at + 9 < len(data) and data[at] == 0xFF and data[at + 1] not in (0xDA, 0xFF):
-        if data[at + 1] in _FRAME_MARKERS:
-            return at + 5
-        at += 2 + int.from_bytes(data[at + 2 : at + 4], "big")
+def _plain_jpeg(data: bytes) -> _Header | None:
+    """The header of a whole, upright, 8-bit colour or grey JPEG. Walking the segments passes over thumbnails."""
+    if not (data.startswith(_START_MARKER) and data.endswith(_END_MARKER)):
+        return None
+    at, header = 2, None
+    while at + 10 <= len(data):
+        sign, marker, size, bits, height, width, channels = _SEGMENT.unpack_from(data, at)
+        if sign != 0xFF or marker == 0xFF:
+            return None
+        if marker == _SCAN_MARKER:
+            return header
+        if marker in _FRAME_MARKERS and bits == 8 and channels in (1, 3) and 0 < height * width <= _PLAIN_PIXELS:
+            header = _Header(height, width, at + 5)
+        if data.startswith(b"Exif", at + 4):
+            (exif := Image.Exif()).load(data[at + 4 : at + 2 + size])
+            if exif.get(ExifTags.Base.Orientation, 1) != 1:
+                return None
+        at += 2 + size
     return None
 
 
-def _from_pillow(image: Image.Image, mode: str) -> Pixels:
+def _shrink(box: Box, out: Pixels | None) -> int:
+    """How many times smaller a JPEG may be decoded. Factors other than these are slower than none."""
+    spare = 1 if out is None else min(box[2] // out.shape[0], box[3] // out.shape[1])
+    return 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
+
+
+def _quickly(data: bytes, mode: str, frame: Frame, out: Pixels | None) -> Pixels | None:
+    """None leaves the image to Pillow, which reads rarer kinds of JPEG and has the last word on damage."""
+    try:
+        if not (header := _plain_jpeg(data)):
+            return None
+        box = frame(header.height, header.width)
+        shrink = _shrink(box, out)
+        # A decoder that is told of fewer rows stops there. Colour is interpolated from two more.
+        rows, view, at = min(header.height, box[0] + box[2] + 2 * shrink), memoryview(data), header.height_at
+        shorter = b"".join((view[:at], rows.to_bytes(2, "big"), view[at + 2 :]))
+        shape = -(-rows // shrink), -(-header.width // shrink)
+        pixels = simplejpeg.decode_jpeg(  # not strict, since it warns of the bytes that are left over
+            shorter, _COLOUR_SPACES[mode], min_height=shape[0], min_width=shape[1], strict=False
+        )
+    except (ValueError, SyntaxError, struct.error):  # the last two are Pillow's, for a damaged EXIF segment
+        return None
+    return _cropped(pixels, box, shrink) if pixels.shape[:2] == shape else None
+
+
+def _with_pillow(data: bytes, mode: str, frame: Frame, out: Pixels | None) -> Pixels:
+    try:
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    except UnidentifiedImageError:
+        raise ValueError(f"it starts with {data[:12]!r}, and is none of {', '.join(_FORMATS)}") from None
+    if image.format not in ("JPEG", "MPO"):
+        pixels = _upright(image, mode)
+        return _cropped(pixels, frame(*pixels.shape[:2]), 1)
+    width, height = image.size
+    on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    box = frame(width, height) if on_its_side else frame(height, width)
+    shrink = _shrink(box, out)
+    drafted = image.draft(None, (width // shrink, height // shrink))
+    return _cropped(_upright(image, mode), box, round(width / drafted[1][2]) if drafted else 1)
+
+
+def _upright(image: Image.Image, mode: str) -> Pixels:
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):  # `convert` would clip these
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))

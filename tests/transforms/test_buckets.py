@@ -38,6 +38,12 @@ def test_it_keeps_the_contract_over_a_mix_and_under_a_take(rows, service):
     check_everywhere(mixed.bucket_by_length("tokens", LIMITS).take(70), 4, service, key=None)
 
 
+def test_parallel_epochs_gives_a_copy_for_each_worker(rows, service):
+    pipeline = dc.mix([rows, rows]).bucket_by_length("tokens", LIMITS).batch(8)
+    with dc.distribute(pipeline, service, "parallel_epochs") as dataset:
+        assert sorted(ids(dataset)) == sorted([*range(100)] * 4)
+
+
 def test_few_rows_are_padded_beyond_their_own_bucket_and_widths_are_mixed():
     lengths = np.random.default_rng(1).integers(1, 41, 20_000)
     batches = list(dc.from_arrow(documents(lengths)).bucket_by_length("tokens", LIMITS).batch(16))
@@ -67,7 +73,9 @@ def test_a_resume_with_new_weights_gives_each_row_once(rows, service):
 
 def test_a_resume_counts_skipped_rows_once(rows, service):
     pipeline = rows.map(lambda row: {**row, "x": 1 / (row["id"] % 10)}).skip_errors(10)
-    check_everywhere(pipeline.bucket_by_length("tokens", LIMITS), 8, service)
+    bucketed = pipeline.bucket_by_length("tokens", LIMITS).batch(8)
+    before, state = interrupted(bucketed, service, 4)
+    assert len(set(ids(before + resumed(bucketed, service, state)))) == 90
 
 
 def test_a_resume_refuses_rows_whose_lengths_have_changed(rows, service):

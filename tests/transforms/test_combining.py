@@ -17,7 +17,7 @@ B = 1_000_000  # where the second input's ids start
 @pytest.fixture
 def parts(tmp_path):
     files = dc.read_parquet(write_ids(tmp_path, [30, 0, 25], row_group_size=10), "id")
-    return files.shuffle(1, window_rows=20), dc.range(B, B + 40).filter(lambda row: row["id"] % 4)
+    return files.shuffle(1, window_rows=20), dc.range(B, B + 40).map_batches(lambda b: {"id": b["id"][b["id"] % 4 > 0]})
 
 
 def test_concat_keeps_the_contract(parts, service):
@@ -34,7 +34,7 @@ def test_mix_keeps_the_contract_and_each_inputs_own_order(parts, service, until)
 
 def test_nested_combinations_keep_the_contract(parts, service):
     inner = dc.mix([parts[0].repeat(), parts[1]], [1, 3]).skip(3).take(50)
-    check_everywhere(dc.concat([inner, dc.range(5)]).repeat(2).map(same), 16, service, key=None)
+    check_everywhere(dc.concat([inner, dc.range(5)]).repeat(2).select("id"), 24, service, key=None)
 
 
 def test_a_70_30_mix_is_within_one_percent_over_every_10000_rows():
@@ -45,8 +45,8 @@ def test_a_70_30_mix_is_within_one_percent_over_every_10000_rows():
 
 
 def test_the_order_is_pinned():
-    mixed = dc.mix([dc.range(6), dc.range(10, 13), dc.range(20, 24)], [3, 2, 1])
-    assert ids(mixed) == [0, 10, 20, 1, 11, 2, 3, 12, 4, 21, 5, 22, 23]
+    mixed = dc.mix([dc.range(6), dc.range(10, 13), dc.range(20, 24)], [2, 1, 1])
+    assert ids(mixed) == [0, 10, 20, 1, 2, 11, 21, 3, 4, 12, 22, 5, 23]
 
 
 @pytest.mark.parametrize("until", ["all", "first"])

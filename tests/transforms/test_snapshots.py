@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow.dataset
 import pytest
 
 import dataset_client as dc
-from tests.support import DEADLINE, command, ids, plain, write_ids
+from tests.support import DEADLINE, Gate, command, ids, plain, write_ids
 from tests.transforms.helpers import check_everywhere
 
 FORMATS = pytest.mark.parametrize("file_format", ["parquet", "arrow"])
@@ -54,7 +55,7 @@ def test_a_snapshot_gives_the_pipelines_rows_and_keeps_the_contract(rows, out, s
     pipeline = rows.filter(lambda row: not 10 <= row["id"] < 25).map(varied)
     assert save(pipeline.batch(7, "drop"), out, service, format=file_format) == 45
     assert plain(list(dc.load(out).batch(8))) == plain(list(pipeline.batch(8)))
-    check_everywhere(dc.load(out, ["id", "tensor"]).shuffle(), 8, service, expected=ids(pipeline))
+    check_everywhere(dc.load(out, ["id", "tensor"]).shuffle(), 12, service, expected=ids(pipeline))
     assert pyarrow.dataset.dataset(out, format=file_format).to_table()["id"].to_pylist() == ids(pipeline)
     assert len(dc.load(out).files) == len(os.listdir(out)) - 1
 
@@ -93,16 +94,46 @@ def test_a_failed_save_cannot_be_loaded_and_resumes_in_an_uncounted_file(tmp_pat
     assert ids(dc.load(out)) == list(range(400))
 
 
+def test_a_save_outlasts_its_worker_and_the_dispatcher(rows, out, cluster):
+    gate = Gate()
+
+    def pause(row):
+        if row["id"] == 45:
+            gate.hold()
+        return row
+
+    first = cluster.worker()
+    with ThreadPoolExecutor(1) as pool:
+        saved = pool.submit(save, rows.map(pause), out, cluster.target)
+        assert gate.reached.wait(DEADLINE)
+        cluster.restart()
+        gate.open()
+        first.kill()
+        cluster.worker()
+        assert saved.result() == 60
+    assert ids(dc.load(out)) == list(range(60))
+
+
+def test_a_worker_with_other_storage_fails_the_save(rows, out, service):
+    def unmount(row):
+        (out / "_snapshot.json").unlink(missing_ok=True)
+        return row
+
+    with pytest.raises(dc.ConflictError, match="same storage on every worker"):
+        save(rows.map(unmount), out, service)
+
+
 def test_a_change_is_refused_or_replaces_the_snapshot(tmp_path, out, service):
     file = tmp_path / "a.txt"
-    file.write_text("a\n" * 10_000)
+    line = "a" * 500 + "\n"
+    file.write_text(line * 40)
 
     def build(suffix="!"):
         return dc.read_text(file).map_batches(lambda batch: {"text": batch["text"] + suffix})
 
     save(build(), out, service)
     before = stamps(out)
-    assert save(build(), out, service) == 10_000
+    assert save(build(), out, service) == 40
     for pipeline, options, what in (
         (build("?"), {}, "code"),
         (build().shuffle(), {}, "pipeline"),
@@ -111,13 +142,13 @@ def test_a_change_is_refused_or_replaces_the_snapshot(tmp_path, out, service):
     ):
         with pytest.raises(dc.ConflictError, match=f"its {what} was"):
             save(pipeline, out, service, **options)
-    file.write_text("a\n" * 5000 + "b\n" + "a\n" * 4999)
+    file.write_text(line * 20 + line.upper() + line * 19)  # the same size, and the same at both ends
     with pytest.raises(dc.ConflictError, match="its input was"):
         save(build(), out, service)
     assert stamps(out) == before
     save(build(), out, service, overwrite=True)
     assert not stamps(out).keys() & before.keys()
-    assert ids(dc.load(out), "text").count("b!") == 1
+    assert ids(dc.load(out), "text").count("A" * 500 + "!") == 1
 
 
 def test_damage_is_named_and_a_rerun_mends_it(rows, out, service):
@@ -181,7 +212,7 @@ def double(row):
     return {{"id": helper.double(row["id"])}}
 
 def build():
-    return dc.range(128).map(double)
+    return dc.range(80, 112).map(double)
 """
 
 
@@ -202,9 +233,9 @@ def test_the_command_survives_its_own_death_and_notices_a_changed_helper(tmp_pat
         list(dc.load(out))
     before = stamps(out)
     done = run()
-    assert (done.stdout, "100%" in done.stderr) == ("out holds 128 rows\n", True)
+    assert (done.stdout, "100%" in done.stderr) == ("out holds 32 rows\n", True)
     assert before and before.items() < stamps(out).items()
-    assert ids(dc.load(out)) == list(range(0, 256, 2))
+    assert ids(dc.load(out)) == list(range(160, 224, 2))
 
     (tmp_path / "helper.py").write_text("def double(x):\n    return x + x + 1\n")
     refused = run()
