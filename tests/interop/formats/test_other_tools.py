@@ -43,7 +43,7 @@ def records(frame):
 )
 def test_pandas_csv(name, dialect, options, tmp_path):
     pd.DataFrame(COLUMNS).assign(when=pd.date_range("2024", periods=COUNT, freq="h")).to_csv(tmp_path / name, **dialect)
-    theirs = pd.read_csv(tmp_path / name, parse_dates=["when"], float_precision="round_trip", **dialect)
+    theirs = pd.read_csv(tmp_path / name, parse_dates=["when"], **dialect)
     assert rows_of(dc.read_csv(tmp_path, **options)) == records(theirs)
 
 
