@@ -43,7 +43,9 @@ def trainer_wait(name: str, function: Callable[..., Batch], batch_size: int, sec
     with tpu.DeviceFeed(pipeline) as feed, iter(feed) as batches:
         for _ in range(WARM_UP_STEPS + round(seconds / STEP_SECONDS)):
             began = time.perf_counter()
-            batch = jax.block_until_ready(next(batches))  # type: ignore[no-untyped-call]
+            batch = next(batches)  # which also frees the last one
+            for array in batch.values():
+                array.block_until_ready()
             waits.append(time.perf_counter() - began)
             time.sleep(STEP_SECONDS)
     steady = np.array(waits[WARM_UP_STEPS:])

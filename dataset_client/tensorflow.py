@@ -1,11 +1,11 @@
 """A dataset as a `tf.data.Dataset`. See docs/tensorflow.md."""
 
-import importlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import tensorflow as tf
 from numpy.typing import NDArray
 
 from dataset_client.columns import as_columns, as_ticks, end_to_end, refuse_null_rows
@@ -13,8 +13,6 @@ from dataset_core.arrays.types import RaggedTensorType, Spec, fixed_shape, is_ra
 
 if TYPE_CHECKING:
     from dataset_client.dataset import DataServiceDataset
-
-tf: Any = importlib.import_module("tensorflow")  # which has no type information
 
 _Shape = tuple[int | None, ...]
 # A column's `tf.TypeSpec`, and the function that makes a value of that type from its NumPy form.

@@ -22,7 +22,7 @@ dist.init_process_group("gloo", sys.argv[1], rank=rank, world_size=2)
 
 
 def program(text, folder):
-    return [["-c", JOIN + text, f"file://{folder}/store"]] * 2
+    return [["-c", f"{JOIN}{text}dist.destroy_process_group()", f"file://{folder}/store"]] * 2
 
 
 def test_the_example_finishes_uneven_data(tmp_path):
