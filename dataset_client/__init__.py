@@ -4,7 +4,9 @@ from dataset_client.dataset import DataServiceDataset
 from dataset_client.embedded import shutdown
 from dataset_client.options import CrossTrainerCache, IterationCounter, ShardingPolicy
 from dataset_client.registration import delete_dataset, distribute, from_dataset_id, register_dataset
+from dataset_client.snapshots import load, save
 from dataset_core.arrays.types import ArraySpec, BFloat16Type, RaggedTensorType
+from dataset_core.combining import concat, mix
 from dataset_core.errors import (
     AuthenticationError,
     CheckpointError,
@@ -23,9 +25,26 @@ from dataset_core.errors import (
 )
 from dataset_core.net.security import TLS
 from dataset_core.pipeline import Pipeline
-from dataset_core.combining import *  # noqa: F403
-from dataset_client.snapshots import *  # noqa: F403
-from dataset_core.readers import *  # noqa: F403
+from dataset_core.readers import (
+    IndexedSource,
+    Listing,
+    Source,
+    Split,
+    from_arrow,
+    from_generator,
+    from_indexable,
+    from_numpy,
+    range,
+    read_arrow,
+    read_csv,
+    read_files,
+    read_json,
+    read_numpy,
+    read_parquet,
+    read_text,
+    read_tfrecord,
+    read_webdataset,
+)
 
 __all__ = [
     "TLS",
@@ -39,8 +58,10 @@ __all__ = [
     "DataServiceError",
     "DeadlineError",
     "ExecutorCrashError",
+    "IndexedSource",
     "IterationCounter",
     "LimitError",
+    "Listing",
     "NondeterminismError",
     "NotFoundError",
     "Pipeline",
@@ -48,16 +69,32 @@ __all__ = [
     "SchemaError",
     "ShardingPolicy",
     "ShippingError",
+    "Source",
     "SourceError",
+    "Split",
     "UnavailableError",
     "UserFunctionError",
+    "concat",
     "delete_dataset",
     "distribute",
     "from_arrow",
     "from_dataset_id",
+    "from_generator",
+    "from_indexable",
     "from_numpy",
+    "load",
+    "mix",
     "range",
+    "read_arrow",
+    "read_csv",
+    "read_files",
+    "read_json",
+    "read_numpy",
     "read_parquet",
+    "read_text",
+    "read_tfrecord",
+    "read_webdataset",
     "register_dataset",
+    "save",
     "shutdown",
 ]
