@@ -82,7 +82,7 @@ class Datasets:
         """Removes unused datasets that have no id. Returns the uids that workers should keep loaded."""
         active = set()
         for uid, dataset in list(self.by_uid.items()):
-            if dataset in in_use or dataset.describing:
+            if dataset in in_use or (dataset.describing and self.by_id.get(dataset.record.id) is dataset):
                 dataset.used = now
             if now - dataset.used < UNUSED_SECONDS:
                 active.add(uid)

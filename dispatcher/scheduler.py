@@ -4,6 +4,7 @@ Blocks are computed ahead only while the worker's store has room. One that a rea
 pushes out whatever it must, those in use last, so a full store cannot deadlock.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 from dataset_core.blocks import count_parts
@@ -25,7 +26,11 @@ class Scheduler:
         self._cluster, self._outbox = cluster, outbox
 
     def describe(self, dataset: Registered, now: float) -> None:
-        if not dataset.describing and (slot := next(self._cluster.slots_under(MOST_QUEUED + 1), None)):
+        def liveliness(slot: Slot) -> float:  # it must not queue behind a function that hangs
+            return slot.queue[0].began if slot.queue else math.inf
+
+        slots = () if dataset.describing else self._cluster.slots_under(MOST_QUEUED + 1)
+        if slot := max(slots, key=liveliness, default=None):
             dataset.describing = True
             self._order(self._cluster.start(slot, dataset, now), dataset)
 

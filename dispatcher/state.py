@@ -291,6 +291,10 @@ class State:
         for job in self.jobs.values():
             job.answer_waiting()
         active = self.datasets.sweep({job.dataset for job in self.jobs.values()}, self.now)
+        for attempt in self.cluster.attempts.values():
+            # Nobody waits for this description any more, and its function may never return.
+            if isinstance(attempt.subject, Registered) and attempt.subject.record.uid not in active:
+                self.outbox.to_worker(attempt.slot.worker.id).abort.append(attempt.ticket)
         for worker in self.cluster.workers.values():
             if unused := worker.datasets.keys() - active:
                 self.outbox.to_worker(worker.id).forget.extend(unused)

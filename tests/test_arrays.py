@@ -101,6 +101,12 @@ def test_slices_cross_each_protocol_and_match_the_spec(service, protocol, source
             assert batch.schema == dataset.schema
 
 
+def test_our_own_types_survive_a_file(tmp_path):
+    source = dc.from_numpy({name: COLUMNS[name] for name in ("brain", "pictures", "image")}).batch(N)
+    pq.write_table(pa.Table.from_batches(source.iterate(batch_format="arrow")), tmp_path / "own.parquet")
+    assert plain(list(dc.read_parquet(tmp_path).batch(N))) == plain(list(source))
+
+
 def test_a_ragged_column_stays_ragged_where_lengths_happen_to_agree():
     source = dc.from_arrow(pa.table({"tokens": [[1, 2]] * 500 + [[3]] + [[1, 2]] * 500}))
     for build in PASS_ALONG.values():

@@ -95,6 +95,15 @@ def test_a_slow_function_and_a_paused_trainer_expire_nothing():
         assert ids([head, *rows]) == list(range(1000))
 
 
+def test_a_function_that_hangs_at_registration_does_not_keep_its_executor(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("dispatcher.datasets.UNUSED_SECONDS", 1.5)
+    os.mkfifo(never := tmp_path / "never")
+    cluster.worker(1)
+    with pytest.raises(dc.DeadlineError, match="on a few rows"):
+        cluster.read(dc.range(3).map(lambda row: never.read_bytes()), timeout=0.5)
+    assert ids(cluster.read(dc.range(3))) == [0, 1, 2]
+
+
 def test_a_crashed_executor_is_replaced(cluster, tmp_path):
     def crash_once(row):
         if row["id"] == 200 and not (tmp_path / "crashed").exists():

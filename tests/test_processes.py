@@ -49,6 +49,18 @@ print(list(dc.distribute(dc.range(1).map(f))))
     assert done.stdout == "[{'id': 1}]\n[{'id': 2}]\n"
 
 
+def test_a_script_that_never_stops_its_servers_still_exits(tmp_path):
+    script = """
+import dataset_client as dc, dispatcher, worker
+server = dispatcher.DispatchServer()
+helper = worker.WorkerServer(server.target, processes=1)
+rows = iter(dc.distribute(dc.range(9).repeat(), server.target))
+print(next(rows))
+"""
+    done = run_script(tmp_path, script)
+    assert (done.stdout, done.stderr) == ("{'id': 0}\n", "")
+
+
 STUCK = """
 import sys, threading, dataset_client as dc
 def stall(row):

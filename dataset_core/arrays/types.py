@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pyarrow as pa
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
 
 
 class _OwnType(pa.ExtensionType):  # type: ignore[misc]
@@ -78,20 +78,16 @@ def numpy_dtype(kind: pa.DataType) -> np.dtype[Any]:
     if isinstance(kind, BFloat16Type):
         return BFLOAT16
     if pa.types.is_timestamp(kind):
-        return _dtype(f"datetime64[{kind.unit}]")
+        return np.dtype(f"datetime64[{kind.unit}]")
     if pa.types.is_duration(kind):
-        return _dtype(f"timedelta64[{kind.unit}]")
+        return np.dtype(f"timedelta64[{kind.unit}]")
     if pa.types.is_date(kind):
         return np.dtype("datetime64[D]" if pa.types.is_date32(kind) else "datetime64[ms]")
     if pa.types.is_integer(kind):
-        return _dtype(str(kind))
+        return np.dtype(str(kind))
     if pa.types.is_floating(kind):
-        return _dtype(f"f{kind.byte_width}")
+        return np.dtype(f"f{kind.byte_width}")
     return np.dtype(bool if pa.types.is_boolean(kind) else object)
-
-
-def _dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(name)
 
 
 def spec_of(kind: pa.DataType, leading: tuple[int | None, ...]) -> Spec:

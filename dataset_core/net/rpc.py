@@ -1,10 +1,11 @@
 """gRPC channels and servers as the service sets them up: the token on every call, and retries."""
 
 import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import grpc
 import tenacity
@@ -133,20 +134,47 @@ class _TokenCheck(grpc.ServerInterceptor):
         )
 
 
+class _ThreadForEachCall(Executor):
+    """A pool's threads are joined at exit, and an open stream would keep the process alive for ever."""
+
+    def __init__(self) -> None:
+        self._threads: set[threading.Thread] = set()
+
+    def submit(self, function: Callable[..., T], /, *arguments: Any, **keywords: Any) -> Future[T]:
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function(*arguments, **keywords))
+            except Exception as error:
+                future.set_exception(error)
+            finally:
+                self._threads.discard(thread)
+
+        thread = threading.Thread(target=run, name="dataset-service-rpc", daemon=True)
+        self._threads.add(thread)
+        thread.start()
+        return future
+
+    def join(self) -> None:
+        for thread in self._threads.copy():
+            thread.join()
+
+
 class Server:
     """A gRPC server with the health service. A waiting call has a thread of its own, so none starves another."""
 
     def __init__(self, host: str, port: int, credentials: Credentials, plaintext: bool) -> None:
         check_exposure(host, credentials.tls, plaintext)
         address = addresses.join(host, addresses.check_port(port))
-        self._threads = ThreadPoolExecutor(limits.OPEN_CALLS, "dataset-service-rpc")
+        self._threads = _ThreadForEachCall()
         options = [
             *_OPTIONS,
             ("grpc.so_reuseport", 0),
             ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
         ]
         self.grpc = grpc.server(
-            self._threads,
+            cast(ThreadPoolExecutor, self._threads),
             interceptors=[_TokenCheck(credentials.token)],
             options=options,
             maximum_concurrent_rpcs=limits.OPEN_CALLS,
@@ -167,4 +195,4 @@ class Server:
 
     def stop(self) -> None:
         self.grpc.stop(None).wait()
-        self._threads.shutdown()
+        self._threads.join()
