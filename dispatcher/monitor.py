@@ -15,6 +15,7 @@ from dispatcher.state import State
 SAMPLE_SECONDS = 1.0
 GLANCE_SECONDS = 0.2  # between looks at which executors are busy
 WINDOW_SECONDS = 10
+START_SECONDS = 3.0  # for a new worker's executors to load the pipeline
 HISTORY_SECONDS = 300
 PROBLEMS = 10
 PROBLEM_CHARACTERS = 2000
@@ -50,7 +51,7 @@ class JobRecord:
     delivered: pb.ReaderStats = field(default_factory=pb.ReaderStats)
     diagnosis: pb.Diagnosis = field(default_factory=lambda: pb.Diagnosis(bound="measuring", verdict="measuring"))
     heard: dict[str, float] = field(default_factory=dict)  # when each client last told of a reader
-    executors: int = -1
+    executors: int | None = None
     steady_since: float = 0.0  # waits from before the workers changed say nothing about those of now
 
 
@@ -157,7 +158,9 @@ class Monitor:
         record.heard = {client: time for client, time in record.heard.items() if now - time < 2 * SAMPLE_SECONDS}
         trainers = sum(bool(client.readings) or client.id in record.heard for client in job.clients.values())
         if capacity.executors != record.executors or not trainers or not whole.rows:
-            record.executors, record.steady_since = capacity.executors, now + SAMPLE_SECONDS / 2
+            joined = record.executors is not None and capacity.executors > record.executors
+            record.steady_since = max(record.steady_since, now + (START_SECONDS if joined else SAMPLE_SECONDS / 2))
+            record.executors = capacity.executors
         streams = min(1, trainers) if job.settings.cross_trainer_cache else trainers
         _, recent = record.series.growth(record.steady_since)
         record.diagnosis = advice.diagnose(recent, whole, streams, capacity, record.diagnosis.needed_executors)

@@ -39,7 +39,7 @@ def render(found: Report) -> str:
     cluster = found["cluster"]
     lines = [
         cluster["verdict"],
-        f"{len(found['workers'])} workers, {cluster['recommended_workers']} recommended; "
+        f"Workers: {len(found['workers'])}, recommended: {cluster['recommended_workers']}; "
         f"{cluster['rows_per_second']:,.0f} rows/s, {cluster['bytes_per_second'] / 1e6:,.1f} MB/s; "
         f"trainers wait {cluster['wait_share']:.0%}",
     ]

@@ -1,29 +1,19 @@
 """What a scheduler needs of the commands: probes, an exit when idle, and flags that explain themselves."""
 
-import contextlib
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 import dataset_client as dc
 from dataset_core import health
 from dataset_core.net import rpc
-from tests.support import DEADLINE, command, ids, side_by_side
-from worker import WorkerServer
+from tests.support import DEADLINE, command, side_by_side
 
 
 def run(*arguments):
     return subprocess.run(arguments, capture_output=True, text=True, timeout=DEADLINE)
-
-
-@contextlib.contextmanager
-def running(name, *flags):
-    with subprocess.Popen([command(name), *flags], stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def test_the_probe_tells_alive_from_ready(cluster):
@@ -44,19 +34,26 @@ def test_the_probe_tells_alive_from_ready(cluster):
     assert done.returncode == 1 and f"no answer from the server at {cluster.dispatcher.address}" in done.stderr
 
 
-def test_a_dispatcher_exits_when_idle_and_not_while_a_job_is_open():
-    with running("dataset-dispatcher", "--port=0", "--exit-when-idle=2") as dispatcher:
-        target = dispatcher.stdout.readline().split()[-1]
-        with WorkerServer(target, processes=0), dc.distribute(dc.range(100).batch(10), target) as dataset:
-            with pytest.raises(subprocess.TimeoutExpired):
-                dispatcher.wait(2.5)
-            assert ids(dataset) == list(range(100))
-        assert dispatcher.wait(DEADLINE) == 0
+def test_servers_are_not_idle_while_a_trainer_is_slow(cluster):
+    worker = cluster.worker()
+    dataset = cluster.read(dc.range(2**20).repeat().batch(10))
+    batches = iter(dataset)
+    next(batches)
+    with ThreadPoolExecutor(2) as pool:
+        joins = [pool.submit(server.join, idle_seconds=0.3) for server in (cluster.dispatcher, worker)]
+        done, _ = wait(joins, timeout=1)
+        dataset.close()
+        assert not done
+        assert [join.result(DEADLINE) for join in joins] == [None, None]
 
 
-def test_a_worker_exits_when_idle(cluster):
-    done = run(command("dataset-worker"), f"--dispatcher={cluster.target}", "--processes=0", "--exit-when-idle=0.1")
-    assert done.returncode == 0 and "Exiting after 0.1 s without work" in done.stderr
+def test_the_commands_exit_when_idle(cluster):
+    commands = [
+        [command("dataset-dispatcher"), "--port=0"],
+        [command("dataset-worker"), f"--dispatcher={cluster.target}", "--processes=0"],
+    ]
+    for done in side_by_side(lambda words: run(*words, "--exit-when-idle=0.1"), commands):
+        assert done.returncode == 0 and "Exiting after 0.1 s without" in done.stderr
 
 
 def test_each_command_has_help_and_a_version():

@@ -11,7 +11,8 @@ from dataset_client.routes import Routes
 from dataset_core.net import rpc
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.protos.service_pb2_grpc import DispatcherStub
-from tests.support import ids
+from tests.support import Cluster, ids
+from tests.test_access import certify
 
 PIPELINE = dc.range(300_000).shuffle(seed=1).batch(1000)
 
@@ -63,6 +64,15 @@ def test_the_relay_is_given_up_when_a_reachable_worker_joins(cluster, hidden):
         assert batch["id"][-1] == 2**18 - 1
         if direct in (protocols := dataset.stats()["protocols"]) and "relay" not in protocols.values():
             break
+
+
+def test_it_works_under_mutual_tls(hidden, tmp_path):
+    tls = dc.TLS(*certify(tmp_path, "cluster"), mutual=True)
+    with contextlib.closing(Cluster(tls=tls)) as cluster:
+        hidden.add(cluster.worker(tls=tls).address)
+        dataset = cluster.read(dc.range(1000).batch(100), tls=tls)
+        assert ids(dataset) == list(range(1000))
+        assert set(dataset.stats()["protocols"].values()) == {"relay"}
 
 
 def test_a_named_protocol_never_falls_back(cluster, hidden):

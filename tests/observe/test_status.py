@@ -1,10 +1,10 @@
 """One snapshot behind stats(), the status command, the metrics and the dashboard's figures."""
 
 import contextlib
-import http.client
 import json
 import subprocess
 import time
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from urllib.parse import urlsplit
 
 import pytest
@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import dataset_client as dc
 from dispatcher import DispatchServer
 from tests.support import DEADLINE, Cluster, Gate, command, side_by_side
+from tests.test_access import certify
 
 NAME = 'a "job"\n<b>\\ \x1b[2J'
 
@@ -23,8 +24,10 @@ def cluster():
         yield cluster
 
 
-def get(cluster, path, token="the-tests-token"):
-    with contextlib.closing(http.client.HTTPConnection(urlsplit(cluster.dispatcher.url).netloc)) as connection:
+def get(cluster, path, token="the-tests-token", tls=None):
+    place = urlsplit(cluster.dispatcher.url).netloc
+    connection = HTTPSConnection(place, context=tls.context(server=False)) if tls else HTTPConnection(place)
+    with contextlib.closing(connection):
         connection.request("GET", path, headers={"Authorization": f"Bearer {token}"} if token else {})
         reply = connection.getresponse()
         return reply.status, reply.read().decode()
@@ -116,6 +119,16 @@ def test_every_path_needs_the_token(cluster, path):
         code, body = get(cluster, path, token)
         assert code == 401 and "secret-tag" not in body
     assert get(cluster, path)[0] == (404 if path == "/other" else 200)
+
+
+def test_under_mutual_tls_http_needs_a_certificate_too(tmp_path):
+    tls = dc.TLS(*certify(tmp_path, "cluster"), mutual=True)
+    with contextlib.closing(Cluster(http_port=0, tls=tls)) as cluster:
+        assert cluster.dispatcher.url.startswith("https://")
+        for refused in (None, dc.TLS(tls.ca)):
+            with pytest.raises((OSError, HTTPException)):
+                get(cluster, "/metrics", tls=refused)
+        assert get(cluster, "/metrics", tls=tls)[0] == 200
 
 
 def test_a_taken_http_port_is_named(cluster):

@@ -5,13 +5,15 @@ import socket
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import ray
 
 import dataset_client as dc
 import dataset_client.ray
-from tests.support import ids
+
+ROWS = 4_000_000  # far more than the stores and the client hold
 
 
 def servers(module):
@@ -28,21 +30,21 @@ def main(home):
         dc.ray.start(1)
     ray.init(address="local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=100 * 2**20)
 
-    address = dc.ray.start(2, worker_flags=["--store-bytes=8000000"])
-    pipeline = dc.range(8_000_000).batch(100_000)  # far more than the stores and the client hold
+    address = dc.ray.start(2, worker_flags=["--store-bytes=3000000"])
+    pipeline = dc.range(ROWS).batch(100_000)
     with dc.distribute(pipeline, address, max_outstanding_requests=1, timeout=90) as dataset:
         batches = iter(dataset)
-        found, before = ids([next(batches)]), set(dataset.stats()["workers"])
+        found, before = next(batches)["id"], set(dataset.stats()["workers"])
         # Neither is left, so the epoch can end only if Ray restarts them: one loses its actor, one its command.
         first, second = servers("worker.cli")
         first.parent().kill()
         second.kill()
-        assert found + ids(batches) == list(range(8_000_000))
+        assert np.array_equal(np.concatenate([found, *(batch["id"] for batch in batches)]), np.arange(ROWS))
         while len(set(dataset.stats()["workers"]) - before) < 2:
             next(iter(dataset))
 
         servers("dispatcher.cli")[0].kill()  # it comes back at the same address
-        assert sum(len(batch["id"]) for batch in dataset) == 8_000_000
+        assert sum(len(batch["id"]) for batch in dataset) == ROWS
 
     running = servers("worker.cli") + servers("dispatcher.cli")
     dc.ray.stop(address)
