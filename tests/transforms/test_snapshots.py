@@ -207,7 +207,7 @@ import dataset_client as dc
 import helper
 
 def double(row):
-    if row["id"] == 100 and os.path.exists({pipe!r}):
+    if row["id"] == 104 and os.path.exists({pipe!r}):  # not among the rows that registration samples
         open({pipe!r}).read()
     return {{"id": helper.double(row["id"])}}
 
@@ -227,7 +227,7 @@ def test_the_command_survives_its_own_death_and_notices_a_changed_helper(tmp_pat
 
     cluster.worker(processes=1)
     with subprocess.Popen(arguments, cwd=tmp_path, stderr=subprocess.DEVNULL) as first, open(pipe, "w"):
-        first.send_signal(signal.SIGKILL)  # the pipe has opened, so the worker is at row 100
+        first.send_signal(signal.SIGKILL)  # the pipe has opened, so the worker is at row 104
         pipe.unlink()
     with pytest.raises(dc.SourceError, match="unfinished"):
         list(dc.load(out))
