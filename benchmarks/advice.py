@@ -20,8 +20,8 @@ BATCH = 64
 ROW_SECONDS = 0.002
 STEP_SECONDS = 0.04
 SLOW_STEP_SECONDS = 0.2
-SETTLE_SECONDS = 2.0
-PHASE_SECONDS = 10.0  # the dispatcher's window
+SETTLE_SECONDS = 4.0  # for new workers to start and get ahead of the trainer
+PHASE_SECONDS = 8.0  # the two together outlast the dispatcher's window
 
 
 def augment(row: dict[str, Any]) -> dict[str, Any]:
