@@ -187,7 +187,8 @@ class Scheduler:
         ledger.missing.pop(entry, None)
         self._make_room(worker, worker.reserved_bytes, (lambda other: not other.in_use) if entry.awaited else None)
         assignment = self._order(attempt, ledger.dataset)
-        assignment.key, assignment.block_rows = entry.key, cut.block_rows
+        assignment.key = entry.key
+        assignment.cut.CopyFrom(cut)
 
     def _order(self, attempt: Attempt, dataset: Registered) -> pb.Assignment:
         worker, uid = attempt.slot.worker, dataset.record.uid

@@ -222,6 +222,17 @@ def test_shuffle_mixes_data_that_is_sorted_by_class(tmp_path):
     assert min(len(np.unique(batch["id"] // 200)) for batch in batches) > 190  # 226 expected of a full shuffle
 
 
+def test_large_rows_are_drawn_from_all_over_their_row_groups(tmp_path):
+    table = pa.table({"id": np.arange(1500), "blob": pa.repeat(bytes(8000), 1500)})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=701, use_dictionary=False)
+    blocks = (
+        dc.read_parquet(tmp_path).skip(3).shuffle().map_batches(lambda b: {**b, "span": b["id"] * 0 + np.ptp(b["id"])})
+    )
+    rows = list(blocks)
+    assert sorted(ids(rows)) == list(range(3, 1500))
+    assert np.median(ids(rows, "span")) > 600
+
+
 def test_random_functions_repeat_exactly_and_leave_the_callers_state_alone():
     pipeline = dc.range(300).map(lambda row, rng: {"id": [random.random(), np.random.rand(), rng.random()]})
     random.seed(1)

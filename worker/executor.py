@@ -47,8 +47,8 @@ class Executor:
                 return pb.Report(description=runner.describe())
             block = BlockId.from_key(task.key)
             if job.name_only:
-                return pb.Report(crash=runner.place(block, task.block_rows))
-            computed = runner.compute(block, task.block_rows)
+                return pb.Report(crash=runner.place(block, task.cut))
+            computed = runner.compute(block, task.cut)
             began = time.perf_counter()
             computed.outcome.bytes = self._write(computed.batch) if len(computed.batch) else 0
             return pb.Report(outcome=computed.outcome, seconds=[*computed.seconds, time.perf_counter() - began])

@@ -119,7 +119,7 @@ class Pool:
                 lane.queue.remove(item)
                 self._report(pb.Report(ticket=item[0].ticket, cancelled=True), True)
             lane.dropped |= lane.running in tickets
-            if lane.running in abort:
+            if lane.running in abort and lane.abort_at is None:
                 lane.abort_at = time.monotonic() + ABORT_SECONDS
         self._store.drop(tickets)
 

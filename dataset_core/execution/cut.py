@@ -17,6 +17,7 @@ MOST_PACKED_BLOCK_BYTES = 64 * MIB
 
 WINDOW_BYTES = 256 * MIB
 WINDOW_ROWS = 40_000  # a window with fewer needs more places to mix as well
+FEWEST_PLACES = 20
 PLACES = 32
 MANY_PLACES = 256
 MOST_PLACES = 2048
@@ -65,10 +66,12 @@ def choose_cut(scan: Scan, listing: Listing, split_rows: list[int], measures: Me
             rows, window, sequential = max(rows, floor), window * (2 if floor > rows else 1), False
     block_rows = settle(rows)
     mean_rows = total / max(1, sum(count_parts(size, block_rows) for size in split_rows))
-    most = MOST_PLACES if asked else MANY_PLACES if large_rows else max(MANY_PLACES, WINDOW_ROWS / mean_rows)
+    most: float = MOST_PLACES if asked else MANY_PLACES
+    if not (asked or large_rows):  # small rows mix well in half the memory, given enough places
+        most = min(most, max(FEWEST_PLACES, window / 2 / mean_rows))
     return pb.Cut(
         block_rows=block_rows,
-        window_blocks=max(1, round(min(window / mean_rows, most, MOST_PLACES))),
+        window_blocks=max(1, round(min(window / mean_rows, most))),
         open_splits=_open_splits(len(split_rows), listing.reader_bytes) if sequential else 0,
         sequential=sequential,
     )

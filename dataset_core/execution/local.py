@@ -37,7 +37,7 @@ class _LocalRun:
         self._batches = {block: self._batches[block] for block in self._chunker.in_use()}
         outcomes = []
         for block in blocks:
-            computed = self._runner.compute(block, self._scans[block.scan].cut.block_rows)
+            computed = self._runner.compute(block, self._scans[block.scan].cut)
             # The copy stands in for the store: a function may reuse the buffer that it returned.
             self._batches[block] = picks.gather([computed.batch], None)
             if computed.error:

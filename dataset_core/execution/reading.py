@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dataset_core.arrays import picks
 from dataset_core.errors import DataServiceError, SourceError
 from dataset_core.sources.base import IndexedSource, Source, Split
 from dataset_core.sources.files import retry_transient
@@ -117,6 +118,18 @@ class SplitReader:
                     f"column {field.name!r} of {self._name} does not fit the dataset's type {field.type}: {error}"
                 ) from error
         return pa.RecordBatch.from_arrays(columns, schema=self._schema)
+
+
+def read_scattered(reader: SplitReader, rows: NDArray[np.int64]) -> Read:
+    """These rows, which are sorted, holding no more than as many others at a time."""
+    parts = []
+    with contextlib.closing(reader):
+        for some in np.split(rows, np.flatnonzero(np.diff(rows // len(rows))) + 1):
+            read = reader.read(int(some[0]), int(some[-1]) + 1)
+            if read.failure:
+                return read
+            parts.append(picks.take(read.batch, some - some[0]))
+    return Read(pa.concat_batches(parts), last=False)
 
 
 class OpenReaders:

@@ -13,8 +13,8 @@ from dataset_core.errors import DataServiceError, SchemaError, to_failure
 from dataset_core.execution.chain import Chain
 from dataset_core.execution.cut import check_inherited
 from dataset_core.execution.describe import Prepared, check_row_size, describe_scan
-from dataset_core.execution.reading import OpenReaders, Read, SplitReader, no_rows, take_rows
-from dataset_core.order.permutations import permute_range
+from dataset_core.execution.reading import OpenReaders, Read, SplitReader, no_rows, read_scattered, take_rows
+from dataset_core.order.permutations import permute_range, spread_range
 from dataset_core.plan import Plan
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive
@@ -53,7 +53,6 @@ class Runner:
         self._chains = [Chain(scan) for scan in plan.scans]
         self._prepared: list[Prepared] = []
         self._schema = pa.schema([])
-        self._sequential: list[bool] = []
         self._readers = OpenReaders(0)
         self._writer: Writer | None = None
 
@@ -80,27 +79,26 @@ class Runner:
         self._prepared = pickle.loads(description.prepared)
         self._schema = _common_schema([prepared.schemas[-1] for prepared in self._prepared])
         self._writer = self._plan.saving.writer(description) if self._plan.saving else None
-        self._sequential = [info.cut.sequential for info in description.scans]
         self._readers.close()
         self._readers = OpenReaders(sum(2 * info.cut.open_splits + 4 for info in description.scans))
 
     def close(self) -> None:
         self._readers.close()
 
-    def compute(self, block: BlockId, block_rows: int) -> Computed:
+    def compute(self, block: BlockId, cut: pb.Cut) -> Computed:
         if self._writer is None:
-            return self._compute(block, block_rows)
+            return self._compute(block, cut)
         if receipt := self._writer.receipt(block):
             return Computed(*receipt, [0.0] * (1 + len(self._plan.scans[block.scan].stages)), None)
-        made = self._compute(block, block_rows)
+        made = self._compute(block, cut)
         return Computed(*self._writer.write(block, made.batch, made.outcome), made.seconds, made.error)
 
-    def _compute(self, block: BlockId, block_rows: int) -> Computed:
+    def _compute(self, block: BlockId, cut: pb.Cut) -> Computed:
         scan, prepared = self._plan.scans[block.scan], self._prepared[block.scan]
         span, began = prepared.spans[block.split], time.perf_counter()
-        rows = self._rows(block, block_rows)
+        rows = self._rows(block, cut)
         numbers = range(span.split.first_row + rows.start, span.split.first_row + rows.stop)
-        place = self.place(block, block_rows)
+        place = self.place(block, cut)
         run = BlockRun(span.split.label, place, self._plan.outline.skip_budget > 0, numbers)
         alone = block._replace(scan=0)  # an input of `mix` has the order that it has alone
         if isinstance(scan.source, IndexedSource):
@@ -110,8 +108,12 @@ class Runner:
             read = take_rows(
                 scan.source, numbers if run.origins is None else run.origins, prepared.schemas[0], span.split
             )
+        elif cut.sequential:
+            read = self._read(block, rows, cut.block_rows)
         else:
-            read = self._read(block, rows, block_rows)
+            picked = span.start + spread_range(range(rows.start - span.start, rows.stop - span.start), span.rows)
+            run.origins = span.split.first_row + picked
+            read = read_scattered(SplitReader(scan.source, span.split, prepared.schemas[0], len(rows)), picked)
         run.failure, reading = read.failure, time.perf_counter() - began
         passage = self._chains[block.scan].run(read.batch, run, derive(scan.seed, *alone), prepared.schemas[1:])
         batch = passage.batches[-1] if passage.batches[-1] is not None else no_rows(self._schema)
@@ -129,18 +131,20 @@ class Runner:
         )
         return Computed(batch, outcome, [reading, *passage.seconds], run.failure)
 
-    def place(self, block: BlockId, block_rows: int) -> str:
+    def place(self, block: BlockId, cut: pb.Cut) -> str:
         """Names a block for people."""
         scan, split = self._plan.scans[block.scan], self._prepared[block.scan].spans[block.split].split
-        rows = self._rows(block, block_rows)
+        rows = self._rows(block, cut)
+        if not (cut.sequential or isinstance(scan.source, IndexedSource)):
+            return f"some of rows {split.first_row} to {split.first_row + split.rows - 1} of {split.label}"
         name = split.label or (f"the shuffled {scan.source.name}" if scan.fully_permuted else scan.source.name)
         return f"rows {split.first_row + rows.start} to {split.first_row + rows.stop - 1} of {name}"
 
-    def _rows(self, block: BlockId, block_rows: int) -> range:
+    def _rows(self, block: BlockId, cut: pb.Cut) -> range:
         if not self._plan.scans[block.scan].source.counted:
-            return range(block.part * block_rows, (block.part + 1) * block_rows)
+            return range(block.part * cut.block_rows, (block.part + 1) * cut.block_rows)
         span = self._prepared[block.scan].spans[block.split]
-        rows = part_rows(span.rows, block_rows, block.part)
+        rows = part_rows(span.rows, cut.block_rows, block.part)
         return range(span.start + rows.start, span.start + rows.stop)
 
     def _read(self, block: BlockId, rows: range, block_rows: int) -> Read:
@@ -152,7 +156,7 @@ class Runner:
             source, span.split, prepared.schemas[0], batch_rows
         )
         read = reader.read(rows.start, rows.stop)
-        if ends or read.failure or not self._sequential[block.scan]:
+        if ends or read.failure:
             reader.close()
         else:  # also after the last block of an uncounted split: blocks beyond it may have been drawn
             self._readers.keep(name, reader)

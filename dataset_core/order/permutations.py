@@ -1,5 +1,8 @@
 """Permutations and the interleaving of blocks. Checkpoints depend on these never changing."""
 
+import itertools
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -38,6 +41,15 @@ def permute_range(rows: range, size: int, seed: int) -> NDArray[np.int64]:
         result[outside] = encrypt(result[outside])
         outside = outside[result[outside] >= size]
     return result.view(np.int64)
+
+
+def spread_range(rows: range, size: int) -> NDArray[np.int64]:
+    """Maps a range of `range(size)` to rows from all over it, sorted. Disjoint ranges give disjoint rows.
+
+    Multiples of a stride near the golden section leave the most even gaps.
+    """
+    stride = next(each for each in itertools.count(size * 618 // 1000) if math.gcd(each, size) == 1)
+    return np.sort(np.arange(rows.start, rows.stop) * stride % size)
 
 
 def interleave(counts: NDArray[np.int64], start: int, stop: int) -> Refs:

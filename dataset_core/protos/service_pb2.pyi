@@ -236,7 +236,7 @@ class Cut(google.protobuf.message.Message):
     """0 when blocks stay in source order"""
     open_splits: builtins.int
     sequential: builtins.bool
-    """the blocks of a split are read one after another"""
+    """a split's blocks are read in turn; else each on its own, from all over the split"""
     def __init__(
         self,
         *,
@@ -896,13 +896,14 @@ class Assignment(google.protobuf.message.Message):
     EXECUTOR_FIELD_NUMBER: builtins.int
     DATASET_UID_FIELD_NUMBER: builtins.int
     KEY_FIELD_NUMBER: builtins.int
-    BLOCK_ROWS_FIELD_NUMBER: builtins.int
+    CUT_FIELD_NUMBER: builtins.int
     ticket: builtins.int
     executor: builtins.int
     dataset_uid: builtins.str
     key: builtins.bytes
     """empty: describe the dataset"""
-    block_rows: builtins.int
+    @property
+    def cut(self) -> global___Cut: ...
     def __init__(
         self,
         *,
@@ -910,9 +911,10 @@ class Assignment(google.protobuf.message.Message):
         executor: builtins.int = ...,
         dataset_uid: builtins.str = ...,
         key: builtins.bytes = ...,
-        block_rows: builtins.int = ...,
+        cut: global___Cut | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_rows", b"block_rows", "dataset_uid", b"dataset_uid", "executor", b"executor", "key", b"key", "ticket", b"ticket"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cut", b"cut"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cut", b"cut", "dataset_uid", b"dataset_uid", "executor", b"executor", "key", b"key", "ticket", b"ticket"]) -> None: ...
 
 global___Assignment = Assignment
 

@@ -84,3 +84,12 @@ def test_partitions_and_folders(s3, tmp_path):
     assert [(row["bytes"], row["label"]) for row in rows] == [(b"c", 0), (b"d", 1)]
     with pytest.raises(dc.SourceError, match="bucket/absent does not exist"):
         rows_of(dc.read_csv("bucket/absent", filesystem=s3))
+
+
+@pytest.mark.parametrize("file_format", ["parquet", "arrow"])
+def test_a_snapshot(s3, file_format):
+    path, options = f"s3://bucket/saved/{file_format}", {"format": file_format, "filesystem": s3, "progress": False}
+    pipeline = dc.range(8).map(lambda row: row)
+    assert dc.save(pipeline, path, **options) == dc.save(pipeline, path, **options) == 8
+    assert dc.save(dc.range(5), path, overwrite=True, **options) == 5
+    assert ids(dc.load(path, filesystem=s3)) == list(range(5))

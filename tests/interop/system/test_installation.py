@@ -58,4 +58,4 @@ def test_from_a_wheel_with_the_oldest_dependencies(tmp_path, wheel):
     python = install(tmp_path, wheel, *oldest, "pytest", "pytest-timeout", "psutil")
     check_script(python, tmp_path)
     tests = [f"tests/test_{name}.py" for name in ("pipelines", "arrays", "service", "resume")]
-    run(python, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, cwd=ROOT)
+    run(python, "-m", "pytest", "-q", "-o", "addopts=", "-p", "no:cacheprovider", *tests, cwd=ROOT)
