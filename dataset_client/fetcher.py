@@ -46,7 +46,8 @@ class Fetcher:
             try:
                 failed = self._round(chunk, pieces, borrowed)
                 if len(pieces) == len(chunk.pieces):
-                    rows = self._maker.gather(chunk, [pieces[i] for i in range(len(pieces))])
+                    owned = not any(transport.lends for transport in borrowed.values())
+                    rows = self._maker.gather(chunk, [pieces[i] for i in range(len(pieces))], owned=owned)
                     break
                 # Nothing stays pinned while the rest is computed again.
                 pieces.update({i: picks.gather([pieces[i]], None) for i in pieces.keys() - earlier})

@@ -7,6 +7,8 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
+HEAD_START_SECONDS = 0.002
+
 
 class ReadAhead(Generic[T]):
     """Gives the items in order, then raises whatever ended them. With a `depth` of 0 there is no thread.
@@ -57,6 +59,8 @@ class ReadAhead(Generic[T]):
     def _await_room(self) -> bool:
         with self._changed:
             self._changed.wait_for(lambda: self._end or len(self._ready) < self._depth)
+            # Woken by `take`, this thread would hold the GIL just when the caller is launching its step.
+            self._changed.wait_for(lambda: self._end or not self._ready, HEAD_START_SECONDS)
             return self._end is None
 
     def _add(self, item: T) -> None:

@@ -26,12 +26,14 @@ GRPC_SECONDS = 60.0
 class Transport(abc.ABC):
     """One connection, used by one thread at a time. Sending apart from receiving lets workers overlap."""
 
+    lends = False  # whether pieces are views of the worker's memory
+
     @abc.abstractmethod
     def send(self, wanted: Wanted) -> None: ...
 
     @abc.abstractmethod
     def receive(self, wanted: Wanted) -> list[pa.RecordBatch | None]:
-        """The pieces, None where the block is gone. They are valid until `release`."""
+        """The pieces, None where the block is gone. Lent ones are valid until `release`."""
 
     def release(self) -> None:  # noqa: B027
         pass
@@ -64,6 +66,8 @@ class _SocketTransport(Transport):
 
 class ShmTransport(_SocketTransport):
     """Maps the worker's store. `maps` shares one mapping among the connections to a worker."""
+
+    lends = True
 
     def __init__(self, name: str, token: str, maps: list[pa.Buffer]) -> None:
         with socket.socket(socket.AF_UNIX) as connection:
@@ -116,7 +120,7 @@ class TcpTransport(_SocketTransport):
 
     def receive(self, wanted: Wanted) -> list[pa.RecordBatch | None]:
         header = self._header()
-        stream = pa.allocate_buffer(header.stream_bytes)
+        stream = _room_for(header)
         frames.fill(self._socket, memoryview(stream).cast("B"))
         return _decode(header, stream)
 
@@ -138,7 +142,7 @@ class GrpcTransport(Transport):
     def receive(self, wanted: Wanted) -> list[pa.RecordBatch | None]:
         try:
             header = next(self._frames).header
-            stream = pa.allocate_buffer(header.stream_bytes)
+            stream = _room_for(header)
             writer = pa.FixedSizeBufferWriter(stream)
             for frame in self._frames:
                 writer.write(frame.data)
@@ -165,6 +169,11 @@ class RelayTransport(GrpcTransport):
 
 def _request(wanted: Wanted, compression: str) -> pb.FetchRequest:
     return pb.FetchRequest(pieces=[frames.to_piece(*each) for each in wanted], compression=compression)
+
+
+def _room_for(header: pb.FetchHeader) -> pa.Buffer:
+    shift = -header.largest_at % 64 // 8 * 8  # Arrow needs every buffer on a multiple of 8
+    return pa.py_buffer(memoryview(pa.allocate_buffer(shift + header.stream_bytes))[shift:])
 
 
 def _decode(header: pb.FetchHeader, stream: pa.Buffer) -> list[pa.RecordBatch | None]:

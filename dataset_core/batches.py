@@ -50,9 +50,12 @@ class BatchMaker:
                 specs[name] = ArraySpec((*leading, width), numpy_dtype(self.schema.field(name).type.value_type))
         return specs
 
-    def gather(self, chunk: Chunk, pieces: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
-        """The chunk's rows, padded if need be, in new memory."""
-        rows = picks.gather(pieces, chunk.order) if pieces else self._blank(0)
+    def gather(self, chunk: Chunk, pieces: Sequence[pa.RecordBatch], *, owned: bool = False) -> pa.RecordBatch:
+        """The chunk's rows, padded if need be, in memory of their own. `owned` pieces are in such already."""
+        if owned and len(pieces) == 1 and chunk.order is None and self.batch_format == "numpy":
+            rows = pieces[0]
+        else:
+            rows = picks.gather(pieces, chunk.order) if pieces else self._blank(0)
         if self.deal.remainder == "pad":
             real, total = len(rows), chunk.steps * self.deal.size
             if real < total:
@@ -79,7 +82,7 @@ class BatchMaker:
             columns = to_columns(rows)
         except SchemaError:  # let the batches before the one at fault through
             return map(to_columns if self.batched else _only_row, parts)
-        return iter([columns] if len(rows) <= size else _split(columns, size))
+        return iter(_split(columns, min(size, len(rows))))
 
     def _squared(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Gives the padded columns, whose lists are all of one length, a type that says so."""
@@ -102,6 +105,6 @@ def _split(column: Column, size: int) -> Iterable[Any]:
         return as_dicts(column, [_split(child, size) for child in column.values()])
     batches = column.reshape(len(column) // size, size, *column.shape[1:])
     stride = batches.strides[0]
-    if stride % 64 and stride >= ALIGNED_FROM_BYTES and column.dtype != object:
+    if stride >= ALIGNED_FROM_BYTES and column.dtype != object and (stride | column.ctypes.data) % 64:
         return map(aligned_copy, batches)
     return batches

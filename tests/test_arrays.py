@@ -169,11 +169,14 @@ def test_what_a_function_may_not_return(function, message):
         list(dc.range(10).map(function))
 
 
-def test_large_batches_are_aligned_and_independent(service):
-    pipeline = dc.from_numpy({"x": RNG.integers(0, 255, (40, 7001), np.uint8), "y": np.arange(40)}).batch(3)
-    with dc.distribute(pipeline, service) as dataset:
+@pytest.mark.parametrize("protocol", ["shm", "tcp", "grpc"])
+@pytest.mark.parametrize("width", [7001, 7040])
+def test_large_batches_are_aligned_and_independent(service, protocol, width):
+    columns = {name: RNG.integers(0, 255, (42, width), np.uint8) for name in "xz"}
+    pipeline = dc.from_numpy({"y": np.arange(42, dtype=np.int8), **columns}).batch(3)
+    with dc.distribute(pipeline, service, data_transfer_protocol=protocol) as dataset:
         batches = list(dataset)
-    assert all(batch["x"].ctypes.data % 64 == 0 for batch in batches)
+    assert all(batch[name].ctypes.data % 64 == 0 for batch in batches for name in "xz")
     for batch in batches[::2]:
         batch["x"][:] = batch["y"][:] = 0
     assert plain(batches[1::2]) == plain(list(pipeline)[1::2])

@@ -61,7 +61,9 @@ def encode(store: Store, request: pb.FetchRequest) -> Iterator[tuple[pb.FetchHea
                 for batch in found:
                     writer.write_batch(batch)
         sizes = [block.size if block else 0 for block in blocks]
-        yield pb.FetchHeader(sizes=sizes, stream_bytes=sum(map(len, collector.parts))), collector.parts
+        lengths = list(map(len, collector.parts))
+        largest_at = sum(lengths[: lengths.index(max(lengths))]) if lengths else 0
+        yield pb.FetchHeader(sizes=sizes, stream_bytes=sum(lengths), largest_at=largest_at), collector.parts
 
 
 def _cut(store: Store, block: Stored, piece: pb.Piece) -> pa.RecordBatch:

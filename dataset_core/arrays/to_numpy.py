@@ -21,6 +21,13 @@ def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
     return copy
 
 
+def owner(buffer: pa.Buffer) -> pa.Buffer:
+    """The allocation that a buffer is part of. Arrow marks parts read-only even where the whole is not."""
+    while buffer.parent is not None:
+        buffer = buffer.parent
+    return buffer
+
+
 def to_columns(batch: pa.RecordBatch) -> dict[str, Column]:
     """Writable arrays, which are views of the batch where its memory can be written."""
     return {name: to_numpy(array, name) for name, array in zip(batch.schema.names, batch.columns, strict=True)}
@@ -74,7 +81,8 @@ def _flat(array: pa.Array, name: str) -> NDArray[Any]:
     if array.null_count or kind.bit_width != dtype.itemsize * 8 or not len(array):
         return aligned_copy(array.to_numpy(zero_copy_only=False).astype(dtype, copy=False))
     buffer = array.buffers()[1]
-    view = np.frombuffer(buffer, dtype, len(array), array.offset * dtype.itemsize)
+    memory = owner(buffer)
+    view = np.frombuffer(memory, dtype, len(array), buffer.address - memory.address + array.offset * dtype.itemsize)
     return view if view.flags.writeable else aligned_copy(view)
 
 

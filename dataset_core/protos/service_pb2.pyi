@@ -1029,7 +1029,10 @@ class FetchHeader(google.protobuf.message.Message):
     SIZES_FIELD_NUMBER: builtins.int
     OFFSETS_FIELD_NUMBER: builtins.int
     STREAM_BYTES_FIELD_NUMBER: builtins.int
+    LARGEST_AT_FIELD_NUMBER: builtins.int
     stream_bytes: builtins.int
+    largest_at: builtins.int
+    """where the stream's largest buffer starts, so that the reader can align it"""
     @property
     def sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """each piece's block; 0 where it is gone"""
@@ -1044,8 +1047,9 @@ class FetchHeader(google.protobuf.message.Message):
         sizes: collections.abc.Iterable[builtins.int] | None = ...,
         offsets: collections.abc.Iterable[builtins.int] | None = ...,
         stream_bytes: builtins.int = ...,
+        largest_at: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["offsets", b"offsets", "sizes", b"sizes", "stream_bytes", b"stream_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["largest_at", b"largest_at", "offsets", b"offsets", "sizes", b"sizes", "stream_bytes", b"stream_bytes"]) -> None: ...
 
 global___FetchHeader = FetchHeader
 
