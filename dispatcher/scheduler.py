@@ -19,6 +19,7 @@ STRAGGLER_SECONDS = 0.5
 STRAGGLER_FACTOR = 4
 FIRST_STRAGGLER_SECONDS = 10.0  # before any block has shown how long one takes
 MOST_ATTEMPTS = 3
+MOST_OPEN_SPLITS = 16_384
 
 
 class Scheduler:
@@ -182,6 +183,8 @@ class Scheduler:
             ledger.positions.setdefault(block[:4], {})[slot] = block.part + 1
             if scan.counted and block.part + 1 == count_parts(scan.split_rows[block.split], cut.block_rows):
                 del ledger.positions[block[:4]]
+            if len(ledger.positions) > MOST_OPEN_SPLITS:  # `take` leaves splits unfinished in every pass
+                del ledger.positions[next(iter(ledger.positions))]
         attempt = self._cluster.start(slot, entry, now, self._estimate(entry))
         entry.attempts.append(attempt)
         ledger.missing.pop(entry, None)

@@ -63,7 +63,7 @@ def choose_cut(scan: Scan, listing: Listing, split_rows: list[int], measures: Me
         floor = largest * measures.input_bytes / listing.rereads / max(made, measures.input_bytes)
         floor = max(floor, min(LARGE_ROWS_IN_A_BLOCK, MOST_REREAD_BLOCK_BYTES / made))
         if floor * made <= MOST_REREAD_BLOCK_BYTES:
-            rows, window, sequential = max(rows, floor), window * (2 if floor > rows else 1), False
+            rows, window, sequential = max(rows, floor), window * (1.5 if floor > rows else 1), False
     block_rows = settle(rows)
     mean_rows = total / max(1, sum(count_parts(size, block_rows) for size in split_rows))
     most: float = MOST_PLACES if asked else MANY_PLACES
