@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from dataset_client.columns import as_ticks, end_to_end
-from dataset_core.arrays.types import BFLOAT16
+from dataset_core.arrays.types import is_bfloat16
 
 _log = logging.getLogger("dataset_service")
 
@@ -52,7 +52,7 @@ class ToTensors:
         return list(parts if first.ndim == 1 else map(torch.reshape, parts, shapes.tolist()))
 
     def _tensor(self, array: NDArray[Any]) -> torch.Tensor:
-        if array.dtype == BFLOAT16:
+        if is_bfloat16(array.dtype):
             tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         else:
             tensor = torch.from_numpy(as_ticks(array))

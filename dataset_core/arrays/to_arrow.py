@@ -10,10 +10,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dataset_core.arrays.types import (
-    BFLOAT16,
     BFloat16Type,
     RaggedTensorType,
     fixed_shape,
+    is_bfloat16,
     is_ragged,
     numpy_dtype,
     plain_type,
@@ -148,7 +148,7 @@ def _dense(array: NDArray[Any], name: str, hint: pa.DataType | None) -> pa.Array
         return _shaped(_dense(array.reshape(-1), name, inner), array.shape, hint)
     if array.dtype == object:
         return _from_values(array.tolist(), name, hint)
-    if array.dtype == BFLOAT16:
+    if is_bfloat16(array.dtype):
         return pa.ExtensionArray.from_storage(BFloat16Type(), pa.array(array.view(np.uint16)))
     if array.dtype.kind in "STU":  # Arrow would cut these at the first zero byte
         return pa.array(array.tolist(), pa.binary() if array.dtype.kind == "S" else pa.string())

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from dataset_core.arrays.types import BFLOAT16, RaggedTensorType, fixed_shape, is_ragged, numpy_dtype
+from dataset_core.arrays.types import RaggedTensorType, fixed_shape, is_bfloat16, is_ragged, numpy_dtype
 from dataset_core.errors import SchemaError
 
 Column: TypeAlias = "NDArray[Any] | dict[str, Column]"
@@ -90,7 +90,7 @@ def _values(array: pa.Array, name: str) -> Iterable[Any]:
     """One Python value for each row."""
     kind = array.type
     dtype = numpy_dtype(kind)
-    numpy_scalar = dtype == BFLOAT16 or dtype in ("datetime64[ns]", "timedelta64[ns]")
+    numpy_scalar = is_bfloat16(dtype) or dtype in ("datetime64[ns]", "timedelta64[ns]")
     nested = is_ragged(kind) or pa.types.is_struct(kind) or isinstance(kind, RaggedTensorType)
     if not (numpy_scalar or nested or fixed_shape(kind)[0]):
         quick = (dtype.kind in "biuf" and not array.null_count) or kind in (pa.string(), pa.binary())

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import pyarrow as pa
 
-BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+
+def is_bfloat16(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__name__ == "bfloat16"
 
 
 class _OwnType(pa.ExtensionType):  # type: ignore[misc]
@@ -76,7 +77,9 @@ def fixed_shape(kind: pa.DataType) -> tuple[tuple[int, ...], pa.DataType]:
 def numpy_dtype(kind: pa.DataType) -> np.dtype[Any]:
     """The dtype of a scalar type; `object` where NumPy has none."""
     if isinstance(kind, BFloat16Type):
-        return BFLOAT16
+        import ml_dtypes  # it takes longer to import than all else together
+
+        return np.dtype(ml_dtypes.bfloat16)
     if pa.types.is_timestamp(kind):
         return np.dtype(f"datetime64[{kind.unit}]")
     if pa.types.is_duration(kind):
