@@ -308,7 +308,7 @@ FlakyFiles.__abstractmethods__ = frozenset()
 
 
 def test_transient_storage_errors_are_retried(tmp_path):
-    write_ids(tmp_path, [100_000])
+    write_ids(tmp_path, [100_000], row_group_size=20_000)
     failures = [True]
     filesystem = pyarrow.fs.PyFileSystem(FlakyFiles(failures))
     batches = iter(dc.read_parquet(str(tmp_path), filesystem=filesystem).map_batches(same).batch(1000))

@@ -106,7 +106,7 @@ class DecodeImage(Stage):
             from dataset_core.stages.image_codecs import decode
         except ImportError as error:
             raise ShippingError(
-                f"decode_image needs its codecs: install dataset-service with the extra `images` on every worker ({error})"
+                f"decode_image needs its codecs: install dataset-service with the extra `images` on workers ({error})"
             ) from error
         return decode
 

@@ -229,6 +229,7 @@ def test_the_command_survives_its_own_death_and_notices_a_changed_helper(tmp_pat
     with subprocess.Popen(arguments, cwd=tmp_path, stderr=subprocess.DEVNULL) as first, open(pipe, "w"):
         first.send_signal(signal.SIGKILL)  # the pipe has opened, so the worker is at row 104
         pipe.unlink()
+        cluster.dispatcher.wait_for(lambda status: not status.jobs)  # or the worker would finish what it has queued
     with pytest.raises(dc.SourceError, match="unfinished"):
         list(dc.load(out))
     before = stamps(out)
