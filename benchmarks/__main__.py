@@ -4,10 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
+from benchmarks.chart import as_svg
 from benchmarks.contenders import CONTENDERS
 from benchmarks.report import as_json, as_markdown
 from benchmarks.runner import Result, compare
 from benchmarks.workloads import DEFAULT_CACHE, WORKLOADS
+
+_FORMATS = {".json": as_json, ".md": as_markdown, ".svg": as_svg}
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -39,14 +42,14 @@ def _parse_arguments() -> argparse.Namespace:
         action="append",
         default=[],
         metavar="FILE",
-        help="a .json or .md file; repeatable",
+        help="a .md table, a .svg chart or a .json record; repeatable",
     )
     arguments = parser.parse_args()
     if arguments.repeats < 1 or not arguments.seconds > 0:
         parser.error("--repeats and --seconds must be positive")
     for path in arguments.output:
-        if path.suffix not in (".json", ".md") or not path.parent.is_dir():
-            parser.error(f"--output must be a .json or .md file in a folder that exists, not {path}")
+        if path.suffix not in _FORMATS or not path.parent.is_dir():
+            parser.error(f"--output must be a .md, .svg or .json file in a folder that exists, not {path}")
     return arguments
 
 
@@ -58,7 +61,7 @@ def main() -> int:
     for name in arguments.workloads:
         results += compare(WORKLOADS[name], contenders, cache, arguments.repeats, arguments.seconds)
         for path in arguments.output:
-            path.write_text(as_json(results) if path.suffix == ".json" else as_markdown(results))
+            path.write_text(_FORMATS[path.suffix](results))
     print(as_markdown(results), end="")
     return 1 if any(result.error for result in results) else 0
 

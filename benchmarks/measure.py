@@ -6,6 +6,7 @@ at the start is offset by what it has buffered at the end.
 """
 
 import mmap
+import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from itertools import islice
 
 import numpy as np
 
-from benchmarks.workloads import Batch, Workload
+from benchmarks.workloads import EPOCH_ROWS, Batch, Workload
 
 _WARM_UP_LAP_SECONDS = 2.0
 _MOST_WARM_UP_LAPS = 5
@@ -42,6 +43,17 @@ class Measurement:
     trainer_cpu_seconds_per_gb: float | None = None
     p99_wait_seconds: float | None = None
     peak_memory_bytes: int | None = None
+    between_epochs_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """Something to iterate more than once, from a function that starts an epoch."""
+
+    start: Callable[[], Iterable[Batch]]
+
+    def __iter__(self) -> Iterator[Batch]:
+        return iter(self.start())
 
 
 def touch_pages(batch: Batch) -> None:
@@ -88,10 +100,32 @@ def steady_lap(run_lap: Callable[[float], Lap], seconds: float) -> Lap:
     return run_lap(seconds)
 
 
+def _measure_epochs(dataset: Iterable[Batch], workload: Workload, began: float, seconds: float) -> Measurement:
+    """A gap runs from the last batch of one epoch to the first of the next. The first epoch is not timed."""
+    gaps: list[float] = []
+    ends = [began]
+    while len(ends) < 4 or ends[-1] - ends[1] < seconds:
+        arrivals = [time.perf_counter() for _ in dataset]
+        if len(arrivals) * workload.batch_size != EPOCH_ROWS:
+            raise ValueError(f"An epoch should have {EPOCH_ROWS} rows, but has {len(arrivals)} batches")
+        gaps.append(arrivals[0] - ends[-1])
+        ends.append(arrivals[-1])
+    return Measurement(
+        rate=len(ends[2:]) / (ends[-1] - ends[1]),
+        first_batch_seconds=gaps[0],
+        between_epochs_seconds=statistics.median(gaps[1:]),
+    )
+
+
 def measure(start: Callable[[], Iterable[Batch]], workload: Workload, seconds: float) -> Measurement:
-    """Measure the endless stream that `start` returns. Time to first batch includes `start` itself."""
+    """Measure what `start` returns: an endless stream, or for `epochs` a dataset to iterate again and again.
+
+    Time to first batch includes `start` itself.
+    """
     began = time.perf_counter()
     stream = start()
+    if workload.name == "epochs":
+        return _measure_epochs(stream, workload, began, seconds)
     batches = iter(stream)
     first = next(batches)
     first_batch_seconds = time.perf_counter() - began

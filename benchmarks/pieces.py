@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks import functions
-from benchmarks.workloads import WORKLOADS, Batch, input_files
+from benchmarks.workloads import EPOCH_ROWS, WORKLOADS, Batch, input_files
 
 RowGroup = tuple[str, int]
 Piece = RowGroup | range
@@ -21,9 +21,11 @@ _BATCHES_IN_A_RUN = 64
 
 
 def list_pieces(workload: str, cache: Path) -> list[Piece]:
-    if workload in ("tensors", "small"):
+    if workload in ("tensors", "small", "epochs"):
         rows = WORKLOADS[workload].batch_size * _BATCHES_IN_A_RUN
-        return [range(index * rows, (index + 1) * rows) for index in range(1024)]
+        return [
+            range(start, start + rows) for start in range(0, EPOCH_ROWS if workload == "epochs" else 1024 * rows, rows)
+        ]
     files = input_files(workload, cache)
     return [(path, group) for path in files for group in range(pq.read_metadata(path).num_row_groups)]
 
@@ -58,10 +60,12 @@ def batches_of(workload: str, piece: Piece, rng: np.random.Generator) -> list[Ba
     return _cut(shuffle_and_transform(workload, table, rng), size)
 
 
-def endless_share(workload: str, pieces: Sequence[Piece], index: int, shares: int) -> Iterator[Batch]:
-    """Yield one process's share of the pieces for ever, in a new order each epoch."""
+def share_of(workload: str, pieces: Sequence[Piece], index: int, shares: int) -> Iterator[Batch]:
+    """Yield one process's share of the pieces, in a new order each time: for ever, or once for `epochs`."""
     rng = np.random.default_rng(index)
-    share = pieces[index % len(pieces) :: shares]
-    while True:
+    share = pieces[index::shares]
+    while share:
         for position in rng.permutation(len(share)):
             yield from batches_of(workload, share[position], rng)
+        if workload == "epochs":
+            return

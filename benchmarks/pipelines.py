@@ -1,10 +1,10 @@
-"""The workloads as pipelines of ours. Each takes the cache folder, and repeats for ever."""
+"""The workloads as pipelines of ours. Each takes the cache folder, and all but `epochs` repeat for ever."""
 
 from pathlib import Path
 
 import dataset_client as dc
 from benchmarks import functions
-from benchmarks.workloads import CROP_AREA, CROP_ASPECT, IMAGE_SIDE, WORKLOADS, input_files
+from benchmarks.workloads import CROP_AREA, CROP_ASPECT, EPOCH_ROWS, IMAGE_SIDE, WORKLOADS, input_files
 
 
 def tensors(cache: Path) -> "dc.Pipeline":
@@ -33,4 +33,8 @@ def images(cache: Path) -> "dc.Pipeline":
     return rows.repeat().batch(WORKLOADS["images"].batch_size)
 
 
-PIPELINES = {build.__name__: build for build in (tensors, small, clicks, tokens, images)}
+def epochs(cache: Path) -> "dc.Pipeline":
+    return dc.range(EPOCH_ROWS).batch(WORKLOADS["epochs"].batch_size)
+
+
+PIPELINES = {build.__name__: build for build in (tensors, small, clicks, tokens, images, epochs)}

@@ -9,11 +9,12 @@ from dataclasses import asdict
 
 from benchmarks.environments import REQUIREMENTS
 from benchmarks.runner import Result
-from benchmarks.workloads import CORES
+from benchmarks.workloads import CORES, Workload
 
 # The heading, the field of `Measurement`, and the factor from the field's unit to the heading's.
 _COSTS = (
     ("First batch (s)", "first_batch_seconds", 1),
+    ("Between epochs (ms)", "between_epochs_seconds", 1e3),
     ("Trainer CPU (s/GB)", "trainer_cpu_seconds_per_gb", 1),
     ("p99 wait (ms)", "p99_wait_seconds", 1e3),
     ("Peak PSS (MB)", "peak_memory_bytes", 1e-6),
@@ -30,35 +31,38 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [headings, ["---"] * len(headings), *rows])
 
 
-def _median(result: Result, name: str = "rate") -> float | None:
+def median(result: Result, name: str = "rate") -> float | None:
     values = [getattr(measurement, name) for measurement in result.measurements]
     return None if result.error or None in values else statistics.median(values)
 
 
-def _row(result: Result, results: Sequence[Result], rivals: Sequence[str]) -> list[str]:
+def best_rate(results: Sequence[Result], workload: Workload, role: str) -> float:
+    rivals = (each for each in results if each.workload == workload and each.contender.role == role)
+    return max((median(each) or 0 for each in rivals), default=0)
+
+
+def _row(result: Result, results: Sequence[Result]) -> list[str]:
     workload, contender = result.workload, result.contender
     tuned = len(contender.settings) > 1 and result.setting
     cells = [f"{workload.name} ({workload.unit})", contender.title + (f", {result.setting}" if tuned else "")]
-    rate = _median(result)
+    rate = median(result)
     if rate is None:
-        return [*cells, "failed", *[""] * (1 + len(rivals) + len(_COSTS))]
+        return [*cells, "failed", *[""] * (3 + len(_COSTS))]
     rates = [measurement.rate for measurement in result.measurements]
     cells += [figure(rate), f"{figure(min(rates))} to {figure(max(rates))}"]
-    medians = {other.contender.title: _median(other) for other in results if other.workload == workload}
-    for rival in rivals:
-        theirs = medians.get(rival)
-        cells.append(f"{rate / theirs:.2f}x" if theirs and contender.role == "ours" else "")
+    for role, form in (("peer", "{:.2f}x"), ("ceiling", "{:.0%}")):
+        theirs = best_rate(results, workload, role)
+        cells.append(form.format(rate / theirs) if theirs and contender.role == "ours" else "")
     for _, name, factor in _COSTS:
-        cost = _median(result, name)
+        cost = median(result, name)
         cells.append("" if cost is None else figure(cost * factor))
     return cells
 
 
 def as_markdown(results: Sequence[Result]) -> str:
-    rivals = list(dict.fromkeys(each.contender.title for each in results if each.contender.role != "ours"))
-    headings = ["Workload", "Contender", "Median", "Spread", *(f"vs {rival}" for rival in rivals)]
+    headings = ["Workload", "Contender", "Median", "Spread", "vs best peer", "Of ceiling"]
     headings += [heading for heading, _, _ in _COSTS]
-    return table(headings, [_row(result, results, rivals) for result in results]) + "\n"
+    return table(headings, [_row(result, results) for result in results]) + "\n"
 
 
 def as_json(results: Sequence[Result]) -> str:

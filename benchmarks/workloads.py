@@ -20,6 +20,7 @@ SEQUENCE_LENGTH = 2048
 DENSE_COLUMNS = tuple(f"dense_{index}" for index in range(13))
 ID_COLUMNS = tuple(f"id_{index}" for index in range(26))
 HASH_BUCKETS = 1_000_000
+EPOCH_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ WORKLOADS = {
         ),
         Workload("tokens", 8, {"tokens": ("int32", (SEQUENCE_LENGTH,))}, "M tokens/s", 8 * SEQUENCE_LENGTH / 1e6),
         Workload("images", 64, {"image": ("uint8", IMAGE_SHAPE), "label": ("int32", ())}, "images/s", 64),
+        Workload("epochs", 32, {"id": ("int64", ())}, "epochs/s", 32 / EPOCH_ROWS),
     )
 }
 

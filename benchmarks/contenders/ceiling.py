@@ -6,12 +6,12 @@ import time
 from pathlib import Path
 
 from benchmarks.measure import Lap, Measurement, steady_lap
-from benchmarks.pieces import endless_share, list_pieces
+from benchmarks.pieces import list_pieces, share_of
 from benchmarks.workloads import CORES, Workload
 
 
 def _produce(workload: str, cache: Path, index: int, counts: "ctypes.Array[ctypes.c_int64]") -> None:
-    for _ in endless_share(workload, list_pieces(workload, cache), index, CORES):
+    for _ in share_of(workload, list_pieces(workload, cache), index, CORES):
         counts[index] += 1
 
 

@@ -1,12 +1,12 @@
 """PyTorch's DataLoader over an `IterableDataset` of whole batches, with a worker on each core."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from benchmarks.measure import Measurement, measure
-from benchmarks.pieces import endless_share, list_pieces
+from benchmarks.measure import Epochs, Measurement, measure
+from benchmarks.pieces import list_pieces, share_of
 from benchmarks.workloads import CORES, Batch, Workload
 
 
@@ -17,7 +17,7 @@ class _Batches(IterableDataset):
 
     def __iter__(self) -> Iterator[Batch]:
         worker = get_worker_info()
-        return endless_share(self._workload, self._pieces, worker.id, worker.num_workers)
+        return share_of(self._workload, self._pieces, worker.id, worker.num_workers)
 
 
 def _as_is(batch: Batch) -> Batch:
@@ -27,17 +27,18 @@ def _as_is(batch: Batch) -> Batch:
 def run(workload: Workload, cache: Path, setting: str, seconds: float) -> Measurement:
     """Tensors travel in shared memory, and arrays through a pipe, which is faster for small batches."""
 
-    def start() -> Iterator[Batch]:
+    def start() -> Iterable[Batch]:
         loader = DataLoader(
             _Batches(workload.name, cache),
             batch_size=None,
             num_workers=CORES,
+            persistent_workers=True,
             # Workers take turns, so one must be able to queue a row group while another reads its own.
             prefetch_factor=4 if workload.batch_bytes > 2**22 else 128,
             collate_fn=_as_is if setting == "arrays" else None,
         )
         if setting == "arrays":
-            return iter(loader)
-        return ({name: tensor.numpy() for name, tensor in batch.items()} for batch in loader)
+            return loader
+        return Epochs(lambda: ({name: tensor.numpy() for name, tensor in batch.items()} for batch in loader))
 
     return measure(start, workload, seconds)

@@ -25,7 +25,8 @@ def run(workload: Workload, cache: Path, setting: str, seconds: float) -> Measur
     flags.FLAGS.mark_as_parsed()
 
     def start() -> Iterable[Batch]:
-        pieces = grain.MapDataset.source(list_pieces(workload.name, cache)).shuffle(seed=0).repeat()
+        pieces = grain.MapDataset.source(list_pieces(workload.name, cache)).shuffle(seed=0)
+        pieces = pieces if workload.name == "epochs" else pieces.repeat()
         # Grain's docs advise no reader threads for a source that is in memory, as this list is.
         stream = pieces.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
         batches = grain.experimental.FlatMapIterDataset(stream, _Batches(workload.name))

@@ -4,9 +4,10 @@ Ray Data has no repeat, and restarts its executor for each epoch. Listing the fi
 one long epoch, so that the restart is not held against it.
 """
 
+import itertools
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,9 @@ import pyarrow as pa
 import ray
 
 from benchmarks.functions import ready_made_images
-from benchmarks.measure import Measurement, measure
+from benchmarks.measure import Epochs, Measurement, measure
 from benchmarks.pieces import shuffle_and_transform
-from benchmarks.workloads import CORES, Batch, Workload, input_files
+from benchmarks.workloads import CORES, EPOCH_ROWS, Batch, Workload, input_files
 
 _PASSES = 24
 _BLOCKS = 2048
@@ -32,6 +33,8 @@ def _start_cluster() -> None:
 
 
 def _dataset(workload: Workload, cache: Path) -> ray.data.Dataset:
+    if workload.name == "epochs":
+        return ray.data.range(EPOCH_ROWS)
     if workload.name == "small":
         return ray.data.range(_BLOCKS * 2**16, override_num_blocks=_BLOCKS)
     if workload.name == "tensors":
@@ -46,12 +49,12 @@ def _dataset(workload: Workload, cache: Path) -> ray.data.Dataset:
 
 
 def run(workload: Workload, cache: Path, setting: str, seconds: float) -> Measurement:
-    def start() -> Iterator[Batch]:
+    def start() -> Iterable[Batch]:
         _start_cluster()
-        dataset = _dataset(workload, cache)
-        while True:
-            yield from dataset.iter_batches(
-                batch_size=workload.batch_size, drop_last=True, prefetch_batches=int(setting.split("=")[1])
-            )
+        dataset, prefetch = _dataset(workload, cache), int(setting.split("=")[1])
+        epochs = Epochs(
+            lambda: dataset.iter_batches(batch_size=workload.batch_size, drop_last=True, prefetch_batches=prefetch)
+        )
+        return epochs if workload.name == "epochs" else itertools.chain.from_iterable(itertools.repeat(epochs))
 
     return measure(start, workload, seconds)

@@ -12,11 +12,12 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.measure import Measurement, measure
+from benchmarks.measure import Epochs, Measurement, measure
 from benchmarks.workloads import (
     CROP_AREA,
     CROP_ASPECT,
     DENSE_COLUMNS,
+    EPOCH_ROWS,
     HASH_BUCKETS,
     ID_COLUMNS,
     IMAGE_SHAPE,
@@ -111,7 +112,12 @@ def _images(workload: Workload, cache: Path) -> Dataset:
     return crops.batch(workload.batch_size, drop_remainder=True)
 
 
-_DATASETS = {"tensors": _tensors, "small": _small, "clicks": _clicks, "tokens": _tokens, "images": _images}
+def _epochs(workload: Workload, cache: Path) -> Dataset:
+    batches = {"id": np.arange(EPOCH_ROWS).reshape(-1, workload.batch_size)}
+    return Dataset.range(1).flat_map(lambda _: Dataset.from_tensor_slices(batches))
+
+
+_DATASETS = {build.__name__[1:]: build for build in (_tensors, _small, _clicks, _tokens, _images, _epochs)}
 
 
 def run(workload: Workload, cache: Path, setting: str, seconds: float) -> Measurement:
@@ -123,6 +129,6 @@ def run(workload: Workload, cache: Path, setting: str, seconds: float) -> Measur
         distribute = tf.data.experimental.service.distribute(
             "distributed_epoch", servers.stdout.readline().strip(), compression=_COMPRESSION[setting]
         )
-        return dataset.apply(distribute).prefetch(_AUTOTUNE).as_numpy_iterator()
+        return Epochs(dataset.apply(distribute).prefetch(_AUTOTUNE).as_numpy_iterator)
 
     return measure(start, workload, seconds)
