@@ -246,9 +246,11 @@ class Pipeline:
         if self.plan.outline.root.uses("take", "skip") and not stage.keeps_count:
             base = self._narrowed()
         if base is None:
+            counts_known = all(scan.source.counted for scan in self.plan.scans)
+            otherwise = ", or put `take` and `skip` straight after the source" if counts_known else ""
             raise ValueError(
                 f"`{name}` cannot follow this `take` or `skip`, which counts rows across all workers. Write "
-                f"`.{name}(...).take(n)`, or put `take` and `skip` straight after the source."
+                f"`.{name}(...).take(n)`{otherwise}."
             )
         if isinstance(stage, Shuffle) and base.plan.outline.root.op != "scan":
             op = base.plan.outline.root.op

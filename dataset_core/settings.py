@@ -2,12 +2,13 @@
 
 import argparse
 import contextlib
+import itertools
 import logging
 import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ PREFIX = "DATASET_SERVICE_"
 PORT = 5050  # the dispatcher's
 HTTP_PORT = 5051
 _LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR")
+_SWITCH_VALUES = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
 def host_id() -> str:
@@ -46,9 +48,20 @@ def _log_level(text: str) -> str:
 
 
 def _switch(text: str) -> bool:
-    if text.lower() not in ("1", "true", "yes", "0", "false", "no"):
+    if text.lower() not in _SWITCH_VALUES:
         raise argparse.ArgumentTypeError(f"expected true or false, got {text!r}")
-    return text.lower() in ("1", "true", "yes")
+    return _SWITCH_VALUES[text.lower()]
+
+
+def _one_of(choices: Collection[str]) -> Callable[[str], str]:
+    """argparse checks `choices` only on the command line, but converts a variable's value too."""
+
+    def checked(text: str) -> str:
+        if text not in choices:
+            raise argparse.ArgumentTypeError(f"expected one of {', '.join(choices)}, got {text!r}")
+        return text
+
+    return checked
 
 
 class _Version(argparse.Action):
@@ -66,18 +79,30 @@ class Parser(argparse.ArgumentParser):
         epilog = f"Each flag can be set as {PREFIX}<FLAG>. The shared secret is {PREFIX}TOKEN."
         super().__init__(epilog=epilog, **options)
         self.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
+        self._switches: set[str] = set()
+
+    def parse_known_args(self, args: Iterable[str] | None = None, namespace: Any = None) -> Any:
+        """A switch takes the next word only if that is true or false, so that a path can follow it."""
+        words = list(sys.argv[1:] if args is None else args)
+        for place, (word, following) in enumerate(itertools.pairwise(words)):
+            if word in self._switches and following.lower() not in _SWITCH_VALUES:
+                words[place] = f"{word}=true"
+        return super().parse_known_args(words, namespace)
 
     def setting(self, flag: str, help: str, default: Any = None, **options: Any) -> None:
         given = os.environ.get(PREFIX + flag.removeprefix("--").replace("-", "_").upper())
         if default is False:
             options.update(type=_switch, nargs="?", const=True, metavar="BOOL")
+            self._switches.add(flag)
         elif default is not None:
             help += f" (default: {default})"
+        if "choices" in options:
+            options["type"] = _one_of(options["choices"])
         required = options.pop("required", False) and not given
         self.add_argument(flag, default=given or default, help=help, required=required, **options)
 
     def tls_settings(self) -> None:
-        self.setting("--tls-cert", "PEM certificate chain; turns TLS on")
+        self.setting("--tls-cert", "PEM certificate chain; any --tls flag turns TLS on")
         self.setting("--tls-key", "PEM private key")
         self.setting("--tls-ca", "PEM certificates that peers are verified against")
         self.setting("--tls-server-name", "name expected in servers' certificates, if not their address")
@@ -95,7 +120,7 @@ class Parser(argparse.ArgumentParser):
 
 def tls_of(flags: argparse.Namespace) -> TLS | None:
     mutual = getattr(flags, "tls_mutual", False)  # only servers have it
-    if not (flags.tls_cert or flags.tls_key or flags.tls_ca or mutual):
+    if not (flags.tls_cert or flags.tls_key or flags.tls_ca or flags.tls_server_name or mutual):
         return None
     return TLS(flags.tls_ca, flags.tls_cert, flags.tls_key, flags.tls_server_name, mutual)
 

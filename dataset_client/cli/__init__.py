@@ -1,7 +1,10 @@
 """The `dataset-client` command. Each subcommand is a module with `configure(parser)` and `run(flags)`."""
 
 import importlib
+import os
 import pkgutil
+import signal
+import sys
 
 from dataset_core import settings
 
@@ -18,4 +21,9 @@ def main() -> None:
         module.configure(command)
     flags = parser.parse_args()
     with settings.errors_as_one_line(parser):
-        flags.run(flags)
+        try:
+            flags.run(flags)
+            sys.stdout.flush()
+        except BrokenPipeError:  # as under `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
+            sys.exit(128 + signal.SIGPIPE)

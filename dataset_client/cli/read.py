@@ -10,7 +10,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from dataset_client.registration import distribute
-from dataset_core import readers, settings
+from dataset_core import checks, readers, settings
 from dataset_core.pipeline import Pipeline
 from dataset_core.sources import files, streams
 
@@ -56,7 +56,7 @@ def run(flags: argparse.Namespace) -> None:
     if flags.all:
         _measure(pipeline, flags)
     else:
-        _show(pipeline, flags.rows)
+        _show(pipeline, checks.integer("--rows", flags.rows))
 
 
 def _option(text: str) -> tuple[str, Any]:

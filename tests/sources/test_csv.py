@@ -113,3 +113,10 @@ def test_a_new_column_in_a_file_outside_the_sample(tmp_path):
         write(tmp_path / f"{number:03}.csv", "a,b\n1,2\n" if number == 1 else "a\n1\n")
     with pytest.raises(dc.SchemaError, match=r"'b' is not in the first file.*but is in .*001\.csv"):
         rows_of(dc.read_csv(tmp_path))
+
+
+def test_a_filter_after_take_is_refused_with_advice_that_suits_the_source():
+    with pytest.raises(ValueError, match=r"Write `\.filter\(\.\.\.\)\.take\(n\)`\.$"):
+        dc.read_csv("uncounted.csv").take(3).filter(len)
+    with pytest.raises(ValueError, match="or put `take` and `skip` straight after the source"):
+        dc.range(9).shuffle().take(3).filter(len)
