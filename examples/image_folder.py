@@ -2,7 +2,8 @@
 
     python examples/image_folder.py photos/
 
-Without a folder, it makes a small one from the two photographs that scikit-learn bundles. It needs the `images` extra.
+It needs the `images` extra. Without a folder it also needs scikit-learn, and makes a small one from the two photographs
+bundled there.
 """
 
 import argparse

@@ -23,8 +23,11 @@ def featurize(batch, rng):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--init-method", default="env://", help="as for init_process_group")
+    flags = parser.parse_args()
+    if "RANK" not in os.environ:
+        parser.error("start it with torchrun, as --help shows")
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", parser.parse_args().init_method, rank=rank, world_size=size)
+    dist.init_process_group("gloo", flags.init_method, rank=rank, world_size=size)
     local_cluster()  # unless DATASET_SERVICE_ADDRESS names a real one
 
     rows = dc.range(5003).filter(lambda row: row["id"] % 7).shuffle(seed=0).map_batches(featurize)
