@@ -15,7 +15,6 @@ from dataset_core.arrays.picks import Rows
 from dataset_core.errors import AuthenticationError, from_failure
 from dataset_core.net import addresses, frames, rpc
 from dataset_core.protos import service_pb2 as pb
-from dataset_core.protos.service_pb2_grpc import DispatcherStub, WorkerStub
 
 Wanted = Sequence[tuple[int, Rows]]  # tickets, and rows of their blocks
 
@@ -129,8 +128,10 @@ class GrpcTransport(Transport):
     def __init__(self, address: str, credentials: rpc.Credentials, compression: str) -> None:
         self._peer, self._credentials, self._compression = f"the worker at {address}", credentials, compression
         self._channel = credentials.channel(address)
-        self._fetch: Callable[..., Iterator[pb.FetchFrame]] = WorkerStub(self._channel).Fetch
-        self._frames: Iterator[pb.FetchFrame] = iter(())
+        self._fetch: Callable[..., Iterator[bytes]] = self._channel.unary_stream(
+            f"/{frames.WORKER_SERVICE}/Fetch", pb.FetchRequest.SerializeToString
+        )
+        self._frames: Iterator[bytes] = iter(())
 
     def send(self, wanted: Wanted) -> None:
         request = _request(wanted, self._compression)
@@ -141,11 +142,11 @@ class GrpcTransport(Transport):
 
     def receive(self, wanted: Wanted) -> list[pa.RecordBatch | None]:
         try:
-            header = next(self._frames).header
+            header = pb.FetchFrame.FromString(next(self._frames)).header
             stream = _room_for(header)
             writer = pa.FixedSizeBufferWriter(stream)
             for frame in self._frames:
-                writer.write(frame.data)
+                writer.write(frames.frame_data(frame))
         except grpc.RpcError as failure:
             error = rpc.translate(failure, self._peer)
             raise error if isinstance(error, AuthenticationError) else ConnectionError(str(error)) from None
@@ -163,7 +164,10 @@ class RelayTransport(GrpcTransport):
 
     def __init__(self, dispatcher: str, worker: str, credentials: rpc.Credentials, compression: str) -> None:
         super().__init__(dispatcher, credentials, compression)
-        self._peer, relay = f"no direct route, and none through {dispatcher}", DispatcherStub(self._channel).Relay
+        self._peer = f"no direct route, and none through {dispatcher}"
+        relay: Callable[..., Iterator[bytes]] = self._channel.unary_stream(
+            f"/{frames.DISPATCHER_SERVICE}/Relay", pb.RelayRequest.SerializeToString
+        )
         self._fetch = lambda request, **options: relay(pb.RelayRequest(worker=worker, fetch=request), **options)
 
 

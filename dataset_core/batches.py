@@ -1,6 +1,5 @@
 """Turning the fetched pieces of a chunk into the batches that a caller receives."""
 
-import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -71,7 +70,7 @@ class BatchMaker:
     def split(self, rows: pa.RecordBatch) -> Iterator[Batch]:
         """The batches, each a view of its own part of `rows`."""
         size = self.deal.size
-        parts = map(rows.slice, range(0, len(rows), size), itertools.repeat(size))
+        parts = picks.slices(rows, size)
         if self.batch_format == "arrow":
             return parts
         if self.bucketing:

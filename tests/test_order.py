@@ -3,10 +3,11 @@
 import itertools
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from dataset_core.arrays import picks
-from dataset_core.order.permutations import interleave, permute_range
+from dataset_core.order.permutations import interleave, permute_range, space_out
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -14,6 +15,7 @@ def test_any_range_of_the_interleave_matches_the_whole_merge(seed):
     rng = np.random.default_rng(seed)
     counts = rng.integers(0, rng.choice([3, 50, 2000]), rng.integers(2, 40))
     counts[0] += 1
+    counts[:] = counts if seed % 4 else counts[0]
     merged = sorted(((row + 0.5) / count, block, row) for block, count in enumerate(counts) for row in range(count))
     expected = [block << 32 | row for _, block, row in merged]
     edges = np.unique([0, *rng.integers(0, len(expected), 12), len(expected)])
@@ -28,6 +30,34 @@ def test_ranges_of_a_permutation_cover_everything_once(size):
     if size > 1:
         assert abs(np.corrcoef(order, np.arange(size))[0, 1]) < 0.05
         assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.05
+
+
+def test_the_blocks_of_a_split_are_evenly_far_apart():
+    sizes = [3] * 50
+    order = space_out([*sizes, 0], 1)
+    assert sorted(order) == list(range(150)) and not np.array_equal(order, space_out(sizes, 2))
+    assert all(len(set(order[start : start + 50] // 3)) == 50 for start in range(100))
+    assert set(order[:50] % 3) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("width", [1, picks.LARGE_ROW_BYTES])
+def test_gathering_gives_the_rows_in_order(width):
+    batch = pa.record_batch({"id": range(6), "data": [bytes([i]) * width for i in range(6)]})
+    order = np.array([4, 0, 5, 2, 2, 1])
+    assert picks.gather([batch[:2], batch[2:2], batch[2:]], order).equals(batch.take(order))
+
+
+@pytest.mark.parametrize("kind", [pa.list_(pa.int8()), pa.large_list(pa.float64()), pa.list_(pa.bool_())])
+@pytest.mark.parametrize(
+    "lists", [[[1], [], [0, 1, 1], [0], [1, 0]], [[]] * 5, [[1], None, [0], [], [1]], [[None]] * 5]
+)
+@pytest.mark.parametrize("rows", [[3, 1, 1, 0], [0], []])
+def test_taking_lists_gives_what_arrow_gives(kind, lists, rows):
+    whole = pa.array(lists, pa.list_(pa.int64())).cast(kind)
+    shifted = type(whole).from_arrays(whole.offsets, pa.concat_arrays([whole.values] * 2)[len(whole.values) :])
+    batch, rows = pa.record_batch({"id": range(5), "a": whole, "b": shifted})[1:], np.array(rows, np.int32)
+    (taken := picks.take(batch, rows)).validate(full=True)
+    assert taken.equals(batch.take(rows))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -15,12 +15,11 @@ from dataset_core.errors import UnavailableError
 from dataset_core.net import addresses, frames, rpc
 from dataset_core.net.security import TLS
 from dataset_core.protos import service_pb2 as pb
-from dataset_core.protos.service_pb2_grpc import add_WorkerServicer_to_server
 from dataset_core.waiting import Wait
 from worker import resources
 from worker.link import Link
 from worker.pool import Pool
-from worker.serving import GrpcService, ShmServer, TcpServer
+from worker.serving import ShmServer, TcpServer, grpc_handler
 from worker.store import Store
 
 DRAIN_SECONDS = 10.0
@@ -77,7 +76,7 @@ class WorkerServer:
             store = self._store = stack.enter_context(contextlib.closing(Store(budget)))
             server = self._server = rpc.Server(host, port, credentials, plaintext)
             if info.grpc:
-                add_WorkerServicer_to_server(GrpcService(store), server.grpc)
+                server.grpc.add_generic_rpc_handlers([grpc_handler(store)])
             server.grpc.start()
             stack.callback(server.stop)
             public = advertise_host or (_route_to(address) if host in addresses.WILDCARDS else host)

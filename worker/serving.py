@@ -18,7 +18,6 @@ from dataset_core.net import addresses, frames
 from dataset_core.net.rpc import Credentials
 from dataset_core.net.security import REFUSAL, token_matches
 from dataset_core.protos import service_pb2 as pb
-from dataset_core.protos.service_pb2_grpc import WorkerServicer
 from worker.store import Store, Stored
 
 GREETING_SECONDS = 5.0
@@ -76,19 +75,20 @@ def _cut(store: Store, block: Stored, piece: pb.Piece) -> pa.RecordBatch:
         raise ValueError("rows out of range") from error
 
 
-class GrpcService(WorkerServicer):
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
-    def Fetch(self, request: pb.FetchRequest, context: grpc.ServicerContext) -> Iterator[pb.FetchFrame]:
+def grpc_handler(store: Store) -> grpc.GenericRpcHandler:
+    def fetch(request: pb.FetchRequest, context: grpc.ServicerContext) -> Iterator[bytes]:
         try:
-            with encode(self._store, request) as (header, parts):
-                yield pb.FetchFrame(header=header)
+            with encode(store, request) as (header, parts):
+                yield pb.FetchFrame(header=header).SerializeToString()
                 for part in parts:
                     for start in range(0, len(part), GRPC_FRAME_BYTES):
-                        yield pb.FetchFrame(data=bytes(part[start : start + GRPC_FRAME_BYTES]))
+                        yield frames.data_frame(part[start : start + GRPC_FRAME_BYTES])
         except ValueError as error:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+
+    method: grpc.RpcMethodHandler[pb.FetchRequest, bytes]
+    method = grpc.unary_stream_rpc_method_handler(fetch, pb.FetchRequest.FromString)
+    return grpc.method_handlers_generic_handler(frames.WORKER_SERVICE, {"Fetch": method})
 
 
 class SocketServer:

@@ -3,16 +3,20 @@
 A row is referred to by one int64: its batch's number in the high half and its row in the low half.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dataset_core.arrays.types import is_ragged, numpy_dtype
+
 Refs = NDArray[np.int64]
 Rows = range | NDArray[np.int32]
 ROW_BITS = 32
+LARGE_ROW_BYTES = 64 * 1024  # slicing out such a row costs less than copying it a second time
 
 
 @dataclass(frozen=True)
@@ -50,13 +54,40 @@ def cut(batch: pa.RecordBatch, rows: Rows) -> pa.RecordBatch:
     return batch.slice(rows.start, len(rows)) if isinstance(rows, range) else take(batch, rows)
 
 
+def slices(batch: pa.RecordBatch, size: int) -> Iterator[pa.RecordBatch]:
+    return map(batch.slice, range(0, len(batch), size), itertools.repeat(size))
+
+
 def take(batch: pa.RecordBatch, rows: NDArray[np.integer]) -> pa.RecordBatch:
-    kind = pa.from_numpy_dtype(rows.dtype)
-    return batch.take(pa.Array.from_buffers(kind, len(rows), [None, pa.py_buffer(rows)]))
+    indices = pa.Array.from_buffers(pa.from_numpy_dtype(rows.dtype), len(rows), [None, pa.py_buffer(rows)])
+    if not any(map(is_ragged, batch.schema.types)):
+        return batch.take(indices)
+    return pa.RecordBatch.from_arrays([_take(column, indices) for column in batch.columns], schema=batch.schema)
+
+
+def _take(array: pa.Array, indices: pa.Array) -> pa.Array:
+    """Arrow moves a list value by value and a string all at once, so lists of numbers travel as strings."""
+    numbers = is_ragged(array.type) and numpy_dtype(array.type.value_type).kind in "iuf"
+    if not numbers or not len(values := array.values) or array.null_count or values.null_count:
+        return array.take(indices)
+    width, offsets = values.type.byte_width, array.offsets.to_numpy()
+    places = pa.py_buffer((offsets.astype(np.int64) + values.offset) * width)
+    taken = pa.Array.from_buffers(pa.large_binary(), len(array), [None, places, values.buffers()[1]]).take(indices)
+    _, places, data = taken.buffers()
+    ends = np.frombuffer(places, np.int64, len(taken) + 1) // width
+    if ends[-1] > np.iinfo(offsets.dtype).max:
+        raise pa.ArrowCapacityError(f"{ends[-1]:,} values are too many for one array of {array.type}")
+    values = pa.Array.from_buffers(values.type, ends[-1], [None, data])
+    return pa.Array.from_buffers(
+        array.type, len(taken), [None, pa.py_buffer(ends.astype(offsets.dtype))], children=[values]
+    )
 
 
 def gather(pieces: Sequence[pa.RecordBatch], order: NDArray[np.int64] | None) -> pa.RecordBatch:
     """Copies the pieces into one batch that shares no memory with them."""
     if order is None:
         return pa.concat_batches(pieces)
+    if len(pieces) > 1 and pieces[0].nbytes >= LARGE_ROW_BYTES * len(pieces[0]):
+        rows = list(itertools.chain.from_iterable(slices(piece, 1) for piece in pieces))
+        return pa.concat_batches(list(map(rows.__getitem__, order.tolist())))
     return take(pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces), order)

@@ -57,14 +57,17 @@ def choose_cut(scan: Scan, listing: Listing, split_rows: list[int], measures: Me
     asked = scan.shuffles[-1].window_rows
     window = asked / measures.expansion if asked else WINDOW_BYTES / made
     large_rows = not asked and window < WINDOW_ROWS
-    rows = min(rows, window / (MANY_PLACES if large_rows else PLACES))
+    handy, rows = rows, min(rows, window / (MANY_PLACES if large_rows else PLACES))
+    block_rows = settle(rows)
     if large_rows and sequential and scan.source.counted:
         # Few fit in a window, so they come from many places, even if that means reading a split again.
         floor = largest * measures.input_bytes / listing.rereads / max(made, measures.input_bytes)
         floor = max(floor, min(LARGE_ROWS_IN_A_BLOCK, MOST_REREAD_BLOCK_BYTES / made))
         if floor * made <= MOST_REREAD_BLOCK_BYTES:
-            rows, window, sequential = max(rows, floor), window * (1.5 if floor > rows else 1), False
-    block_rows = settle(rows)
+            window, sequential = window * (1.5 if floor > rows else 1), False
+            # A second block from one split adds nothing to a window, and costs another reading.
+            share = math.ceil(total / len(split_rows or [0]) / math.ceil(total / window))
+            block_rows = max(settle(max(rows, floor)), min(share, int(handy)))
     mean_rows = total / max(1, sum(count_parts(size, block_rows) for size in split_rows))
     most: float = MOST_PLACES if asked else MANY_PLACES
     if not (asked or large_rows):  # small rows mix well in half the memory, given enough places

@@ -14,6 +14,8 @@ M = TypeVar("M", bound=Message)
 
 PROTOCOLS = ("shm", "tcp", "grpc")  # fastest first
 COMPRESSIONS = ("lz4", "zstd")
+WORKER_SERVICE = pb.DESCRIPTOR.services_by_name["Worker"].full_name
+DISPATCHER_SERVICE = pb.DESCRIPTOR.services_by_name["Dispatcher"].full_name
 
 
 def send(connection: socket.socket, message: Message) -> None:
@@ -41,6 +43,17 @@ def fill(connection: socket.socket, target: memoryview) -> None:
         if not count:
             raise ConnectionError("the connection was closed")
         target = target[count:]
+
+
+def data_frame(data: memoryview) -> bytes:
+    """`FetchFrame(data=data)`, serialised. Going through protobuf would copy it twice more on each side."""
+    size = len(data)
+    return b"".join((bytes([2 << 3 | 2, *(size >> bit & 127 | 128 for bit in (0, 7, 14)), size >> 21]), data))
+
+
+def frame_data(frame: bytes) -> memoryview:
+    """The data of a serialised FetchFrame that holds nothing else. It follows the tag and the length."""
+    return memoryview(frame)[next(at for at in range(1, 6) if frame[at] < 128) + 1 :]
 
 
 def to_piece(ticket: int, rows: Rows) -> pb.Piece:

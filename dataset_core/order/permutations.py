@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +12,21 @@ from dataset_core.arrays.picks import ROW_BITS, Refs
 from dataset_core.seeds import derive
 
 
-def permutation(size: int, seed: int) -> NDArray[np.int64]:
+def _draws(seed: int) -> np.random.RandomState:
     # NumPy promises a fixed stream for RandomState, and none for Generator.
-    return np.random.RandomState(np.random.PCG64(seed)).permutation(size)
+    return np.random.RandomState(np.random.PCG64(seed))
+
+
+def permutation(size: int, seed: int) -> NDArray[np.int64]:
+    return _draws(seed).permutation(size)
+
+
+def space_out(sizes: Sequence[int], seed: int) -> NDArray[np.int64]:
+    """A permutation of groups that lie end to end, in which each group's members are evenly far apart."""
+    counts = np.array(sizes, np.int64)
+    members = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    phases = np.repeat(_draws(seed).random_sample(len(counts)), counts)
+    return np.argsort((members / np.repeat(counts, counts) + phases) % 1, kind="stable")
 
 
 def permute_range(rows: range, size: int, seed: int) -> NDArray[np.int64]:
@@ -56,6 +69,10 @@ def interleave(counts: NDArray[np.int64], start: int, stop: int) -> Refs:
     """Rows `start` to `stop` of the merge of blocks on `(row + 0.5) / count`; ties go to the earlier block."""
     if len(counts) == 1:
         return np.arange(start, stop)
+    if counts.min() == counts.max():  # every row is a tie
+        first, skipped = divmod(start, len(counts))
+        turns = np.arange(first, -(-stop // len(counts)))[:, np.newaxis] | np.arange(len(counts)) << ROW_BITS
+        return turns.reshape(-1)[skipped : skipped + stop - start]
     # Cutting every block at one fraction is off by less than a row in each, so a margin covers the edges.
     total, margin = int(counts.sum()), 2 * len(counts)
     low, high = (

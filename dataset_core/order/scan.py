@@ -19,7 +19,7 @@ from dataset_core.arrays.picks import ROW_BITS, Refs
 from dataset_core.blocks import BlockId, part_rows
 from dataset_core.errors import CheckpointError, DataServiceError, from_failure
 from dataset_core.order.cursor import Context, Counted, Cursor, Forecast, State
-from dataset_core.order.permutations import interleave, permutation
+from dataset_core.order.permutations import interleave, permutation, space_out
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive
 
@@ -56,7 +56,9 @@ class Lap:
         self._whole_splits = cut.sequential or not cut.window_blocks
         self._runs = len(self._parts) if self._whole_splits else self._blocks
         # The scan's number is left out of the seed: an input of `mix` has the order that it has alone.
-        self._order = permutation(self._runs, derive(info.seed, 0, copy, lap)) if cut.window_blocks else None
+        seed, self._order = derive(info.seed, 0, copy, lap), None
+        if cut.window_blocks:
+            self._order = permutation(self._runs, seed) if cut.sequential else space_out(self._parts, seed)
         # Windows are made equal, so that the last one is not a few poorly mixed blocks.
         self._windows = max(1, int(self._blocks / cut.window_blocks + 0.75)) if cut.window_blocks else 0
 
