@@ -8,13 +8,11 @@ small: time to the first batch of 10,000 files, including the start of the clust
 import argparse
 import functools
 import itertools
-import multiprocessing
 import os
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import psutil
@@ -25,6 +23,7 @@ from benchmarks import formats_bare as bare
 from benchmarks import formats_data as data
 from benchmarks.environments import python_for
 from benchmarks.isolation import tree_pss
+from benchmarks.rates import on_every_core, steady_rate, warm
 from benchmarks.report import figure, table
 from benchmarks.workloads import CORES, DEFAULT_CACHE
 
@@ -45,41 +44,37 @@ FORMATS = {
 MAP_SECONDS = 6
 
 
-def _best_rate(read_all: Callable[[], int]) -> float:
-    """The first pass also warms the page cache and imports."""
-    rates = []
-    for _ in range(2):
-        began = time.perf_counter()
-        rates.append(read_all() / (time.perf_counter() - began))
-    return max(rates)
+def _bare_rate(core: int, read: Callable[[Path], int], folder: Path, seconds: float) -> float:
+    paths = sorted(folder.iterdir())
+    return steady_rate(map(read, itertools.cycle(paths[core % len(paths) :: CORES])), seconds)
 
 
-def _served_rate(pipeline: dc.Pipeline, batch_rows: int) -> float:
-    with dc.distribute(pipeline.batch(batch_rows), batch_format="arrow") as dataset:
-        return _best_rate(lambda: sum(map(len, dataset)))
+def _served_rate(pipeline: dc.Pipeline, batch_rows: int, seconds: float) -> float:
+    with dc.distribute(pipeline.repeat().batch(batch_rows), batch_format="arrow") as dataset:
+        return steady_rate(map(len, dataset), seconds)
 
 
 def _tensorflow(flags: argparse.Namespace, action: str, path: Path) -> str:
     python = flags.tensorflow or python_for("tensorflow", flags.cache)
     quiet = {**os.environ, "NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
-    command = [python, Path(__file__).with_name("formats_tensorflow.py"), action, path]
-    return subprocess.run(command, env=quiet, check=True, stdout=subprocess.PIPE, text=True).stdout
+    command = [python, "-m", "benchmarks.formats_tensorflow", action, path.absolute(), str(flags.seconds)]
+    checkout = Path(__file__).parent.parent
+    return subprocess.run(command, cwd=checkout, env=quiet, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def rates(flags: argparse.Namespace) -> str:
     rows = []
-    with ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool:
-        for name in flags.formats:
-            read, library, read_bare = FORMATS[name]
-            suffix = name if name in data.WRITERS else "tfrecord"
-            write = data.WRITERS.get(name) or functools.partial(_tensorflow, flags, "write")
-            folder = data.cached(flags.cache / "formats" / suffix, functools.partial(data.copies, suffix, write))
-            if isinstance(read_bare, str):
-                theirs = float(_tensorflow(flags, read_bare, folder))
-            else:
-                theirs = _best_rate(lambda: sum(pool.map(read_bare, folder.iterdir())))  # noqa: B023
-            ours = _served_rate(read(folder), 256 if name in ("tar", "folder", "npy") else 4096)
-            rows.append([name, figure(ours), library, figure(theirs), f"{ours / theirs:.0%}"])
+    for name in flags.formats:
+        read, library, read_bare = FORMATS[name]
+        suffix = name if name in data.WRITERS else "tfrecord"
+        write = data.WRITERS.get(name) or functools.partial(_tensorflow, flags, "write")
+        folder = warm(data.cached(flags.cache / "formats" / suffix, functools.partial(data.copies, suffix, write)))
+        if isinstance(read_bare, str):
+            theirs = float(_tensorflow(flags, read_bare, folder))
+        else:
+            theirs = on_every_core(_bare_rate, read_bare, folder, flags.seconds)
+        ours = _served_rate(read(folder), 256 if name in ("tar", "folder", "npy") else 4096, flags.seconds)
+        rows.append([name, figure(ours), library, figure(theirs), f"{ours / theirs:.0%}"])
     dc.shutdown()
     return table(["Format", "Service, rows/s", "Library", "Bare, rows/s", "Share"], rows)
 
@@ -142,7 +137,7 @@ def small(flags: argparse.Namespace) -> str:
     rows = []
     for suffix, read in (("parquet", dc.read_parquet), ("csv", dc.read_csv), ("jsonl", dc.read_json)):
         folder = data.cached(flags.cache / "formats" / f"small-{suffix}", functools.partial(data.small_files, suffix))
-        pipelines = (read(folder), read(folder).shuffle())
+        pipelines = (read(warm(folder)), read(folder).shuffle())
         rows.append([suffix, *(figure(_first_batch_seconds(each.batch(256))) for each in pipelines)])
     return table([f"{data.SMALL_FILES:,} files", "First batch, s", "Shuffled, s"], rows)
 
@@ -152,6 +147,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help="default: all three")
     parser.add_argument("--formats", nargs="+", choices=list(FORMATS), default=list(FORMATS))
+    parser.add_argument("--seconds", type=float, default=5.0, help="of each rate, after a third as long to warm up")
     parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE, help="for about 8 GB of inputs")
     parser.add_argument("--tensorflow", metavar="PYTHON", help="an interpreter that has it (default: install one)")
     flags = parser.parse_args()

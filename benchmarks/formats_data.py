@@ -41,7 +41,7 @@ def _clicks() -> pa.Table:
 
 
 @functools.cache
-def _documents() -> list[str]:
+def documents() -> list[str]:
     """About a kilobyte each, of words with a natural spread of frequencies."""
     rng = np.random.default_rng(0)
     words = np.array(["".join(map(chr, rng.integers(97, 123, rng.integers(2, 10)))) for _ in range(30_000)], object)
@@ -50,7 +50,7 @@ def _documents() -> list[str]:
 
 @functools.cache
 def _json_lines() -> bytes:
-    rows = ({"id": i, "text": text, "meta": {"score": i % 97 / 97}} for i, text in enumerate(_documents()))
+    rows = ({"id": i, "text": text, "meta": {"score": i % 97 / 97}} for i, text in enumerate(documents()))
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
 
 
@@ -86,7 +86,7 @@ WRITERS: dict[str, Callable[[Path], object]] = {
     "csv": lambda path: pyarrow.csv.write_csv(_clicks(), path),
     "jsonl": lambda path: path.write_bytes(_json_lines()),
     "jsonl.gz": lambda path: path.write_bytes(gzip.compress(_json_lines(), 6)),
-    "txt": lambda path: path.write_text("\n".join(_documents())),
+    "txt": lambda path: path.write_text("\n".join(documents())),
     "tar": _tar,
     "folder": _folder,
     "npy": lambda path: np.save(path, np.random.default_rng(0).random((10_000, 784), np.float32)),
@@ -115,7 +115,7 @@ def large_row_group(folder: Path) -> None:
 
 
 def small_files(suffix: str, folder: Path) -> None:
-    table = pa.table({"id": range(20), "text": [text[:40] for text in _documents()[:20]]})
+    table = pa.table({"id": range(20), "text": [text[:40] for text in documents()[:20]]})
     sink = io.BytesIO()
     if suffix == "jsonl":
         sink.write("".join(json.dumps(row) + "\n" for row in table.to_pylist()).encode())

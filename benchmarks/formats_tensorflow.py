@@ -1,14 +1,16 @@
 """TensorFlow's side of `benchmarks.formats`. It runs in TensorFlow's environment.
 
-`write FILE` makes records of a label, 13 floats and 26 ids. `raw FOLDER` and `parse FOLDER` print rows a second.
+Its arguments are an action, a path and the seconds to time. `write` makes a file of records with a label, 13 floats
+and 26 ids. `raw` and `parse` read a folder and print rows a second.
 """
 
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
+
+from benchmarks.rates import steady_rate
 
 ROWS = 40_000
 FLOATS = [f"dense_{i}" for i in range(13)]
@@ -28,7 +30,7 @@ def write(path: str) -> None:
             writer.write(example.SerializeToString())
 
 
-def rate(folder: str, parse: bool) -> float:
+def rate(folder: str, parse: bool, seconds: float) -> float:
     spec = {name: tf.io.FixedLenFeature([], tf.float32 if name in FLOATS else tf.int64) for name in FLOATS + INTEGERS}
 
     def read(file: tf.Tensor) -> tf.data.Dataset:
@@ -36,18 +38,13 @@ def rate(folder: str, parse: bool) -> float:
         return batches.map(lambda records: tf.io.parse_example(records, spec)) if parse else batches
 
     files = sorted(map(str, Path(folder).iterdir()))
-    dataset = tf.data.Dataset.from_tensor_slices(files).interleave(read, num_parallel_calls=tf.data.AUTOTUNE)
-    best = 0.0
-    for _ in range(2):
-        began = time.perf_counter()
-        rows = sum(len(batch["label"] if parse else batch) for batch in dataset.prefetch(2))
-        best = max(best, rows / (time.perf_counter() - began))
-    return best
+    dataset = tf.data.Dataset.from_tensor_slices(files).repeat().interleave(read, num_parallel_calls=tf.data.AUTOTUNE)
+    return steady_rate((len(batch["label"] if parse else batch) for batch in dataset.prefetch(2)), seconds)
 
 
 if __name__ == "__main__":
-    action, path = sys.argv[1:]
+    action, path, seconds = sys.argv[1:]
     if action == "write":
         write(path)
     else:
-        print(rate(path, action == "parse"))
+        print(rate(path, action == "parse", float(seconds)))
