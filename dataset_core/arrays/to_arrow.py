@@ -21,6 +21,7 @@ from dataset_core.arrays.types import (
 from dataset_core.errors import SchemaError
 
 _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
+_SCALARS = {int: pa.int64(), float: pa.float64(), bool: pa.bool_(), str: pa.string(), bytes: pa.binary()}
 _FAMILIES = (
     (pa.types.is_string, pa.types.is_large_string),
     (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary),
@@ -179,7 +180,8 @@ def _from_values(values: list[Any], name: str, hint: pa.DataType | None) -> pa.A
     if not present or not (mappings or arrays or numpy_scalars):
         if hint is not None and (pa.types.is_map(hint) or hint == pa.uint64()):
             return pa.array(values, hint)  # neither can be inferred
-        return _column(pa.array(values), name, hint)
+        known = _SCALARS.get(next(iter(present))) if len(present) == 1 else None  # inferring takes another pass
+        return _column(pa.array(values, known), name, hint)
     if present != kinds:
         valid = np.fromiter(map(operator.is_not, values, [None] * len(values)), bool)
         kept = _from_values([value for value in values if value is not None], name, hint)
