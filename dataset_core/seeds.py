@@ -6,7 +6,8 @@ import logging
 import random
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -20,22 +21,21 @@ def derive(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
 
 
+def _torch_generator() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
 @contextlib.contextmanager
-def seeded_globals(seed: int) -> Iterator[None]:
-    """Seeds `random`, `numpy.random` and a loaded PyTorch, and puts their states back afterwards."""
+def borrowed_globals() -> Iterator[Callable[[int], None]]:
+    """Gives a function that seeds `random`, `numpy.random` and a loaded PyTorch. Their states come back afterwards."""
     # Threads take turns, but one stuck function must not stop every pipeline in the process.
     locked = _global_state.acquire(timeout=_LOCK_SECONDS)
     if not locked:
         _log.warning("A function on another thread holds the global random state; draws may not repeat")
-    torch = getattr(sys.modules.get("torch"), "default_generator", None)
+    torch = _torch_generator()
     saved = random.getstate(), np.random.get_state(), torch and torch.get_state()
     try:
-        random.seed(seed)
-        # Not the words that `random` used: both are Mersenne Twisters and would draw the same numbers.
-        np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])
-        if torch:
-            torch.manual_seed(seed)
-        yield
+        yield _seed_globals
     finally:
         random.setstate(saved[0])
         np.random.set_state(saved[1])
@@ -43,3 +43,18 @@ def seeded_globals(seed: int) -> Iterator[None]:
             torch.set_state(saved[2])
         if locked:
             _global_state.release()
+
+
+def _seed_globals(seed: int) -> None:
+    random.seed(seed)
+    # Not the words that `random` used: both are Mersenne Twisters and would draw the same numbers.
+    np.random.seed([seed >> 32, seed & 0xFFFFFFFF, 1])
+    if torch := _torch_generator():
+        torch.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    with borrowed_globals() as reseed:
+        reseed(seed)
+        yield

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from dataset_core.arrays.to_arrow import columns_of, conform, make_batch, to_arrow
 from dataset_core.arrays.types import is_settled
 from dataset_core.errors import SchemaError, SourceError
-from dataset_core.seeds import derive, seeded_globals
+from dataset_core.seeds import borrowed_globals, derive
 from dataset_core.sources.base import IndexedSource, Listing, Source, Split
 from dataset_core.sources.memory import RangeSource
 from dataset_core.stages.base import BlockRun
@@ -25,7 +25,7 @@ PATIENCE_ROWS = 20_000
 
 def as_row(item: Any, columns: tuple[str, ...] | None) -> dict[str, Any]:
     """A new dict, since a generator may yield the same one again with other values."""
-    if isinstance(item, Mapping):
+    if type(item) is dict or isinstance(item, Mapping):  # the first test is ten times quicker
         return dict(item) if columns is None else {name: item[name] for name in columns}
     if not isinstance(item, tuple):
         item, columns = (item,), columns or ("data",)
@@ -86,8 +86,8 @@ class GeneratorSource(Source):
         rows: list[dict[str, Any]] = []
         schema = None
         for split in splits:
-            with contextlib.closing(self._groups(split)) as groups:
-                for group in groups:
+            with contextlib.closing(self._runs(split, [GROUP_ROWS])) as groups:
+                for _, group in groups:
                     rows += group
                     schema = self._batch(rows, None, split, 0).schema
                     if len(rows) >= PATIENCE_ROWS or (len(rows) >= 8 and all(map(is_settled, schema.types))):
@@ -97,9 +97,16 @@ class GeneratorSource(Source):
         return self._listing(schema or pa.schema(self.declared), splits)
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
-        with contextlib.closing(self._groups(split)) as groups:
-            for number, group in enumerate(groups):
-                yield self._batch(group, schema, split, number * GROUP_ROWS)
+        # A block's first group comes alone, as a reader asks for it to learn whether the block before is the last.
+        sizes = [GROUP_ROWS, batch_rows - GROUP_ROWS] if batch_rows > GROUP_ROWS else [GROUP_ROWS]
+        with contextlib.closing(self._runs(split, sizes)) as runs:
+            for start, rows in runs:
+                try:
+                    batches: Iterable[pa.RecordBatch] = [self._batch(rows, schema, split, start)]
+                except SchemaError:  # let the groups before the one at fault through
+                    places = range(0, len(rows), GROUP_ROWS)
+                    batches = (self._batch(rows[at : at + GROUP_ROWS], schema, split, start + at) for at in places)
+                yield from batches
 
     def _listing(self, schema: pa.Schema, splits: list[Split]) -> Listing:
         return Listing(schema, splits, f"{derive(self.version, self.shard_rows):016x}")
@@ -107,19 +114,31 @@ class GeneratorSource(Source):
     def _items(self, number: int) -> Generator[Any, None, None]:
         yield from self.function() if self.shards is None else self.function(self.shards[number])
 
-    def _groups(self, split: Split) -> Generator[list[dict[str, Any]], None, None]:
+    def _runs(self, split: Split, sizes: list[int]) -> Generator[tuple[int, list[dict[str, Any]]], None, None]:
+        """Runs of whole groups, of each of these sizes in turn, with their places in the shard."""
+        start = 0
         with contextlib.closing(self._items(split.locator)) as items:
-            for start in itertools.count(0, GROUP_ROWS):
-                group: list[dict[str, Any]] = []
+            for size in itertools.cycle(sizes):
+                rows: list[dict[str, Any]] = []
                 try:
-                    with seeded_globals(derive("generator", split.locator, start)):
-                        group.extend(as_row(item, self.columns) for item in itertools.islice(items, GROUP_ROWS))
+                    self._draw(items, split, range(start, start + size, GROUP_ROWS), rows)
                 except Exception as cause:
-                    place = f"row {start + len(group)} of {split.file}"
+                    if whole := len(rows) - len(rows) % GROUP_ROWS:
+                        yield start, rows[:whole]
+                    place = f"row {start + len(rows)} of {split.file}"
                     raise BlockRun(split.file, place, skip_errors=False).blame(cause, self.name) from cause
-                if not group:
+                if not rows:
                     return
-                yield group
+                yield start, rows
+                start += len(rows)
+
+    def _draw(self, items: Iterator[Any], split: Split, groups: range, rows: list[dict[str, Any]]) -> None:
+        with borrowed_globals() as reseed:
+            for start in groups:
+                reseed(derive("generator", split.locator, start))
+                rows.extend(map(as_row, itertools.islice(items, GROUP_ROWS), itertools.repeat(self.columns)))
+                if len(rows) < start + GROUP_ROWS - groups.start:
+                    break
 
     def _batch(self, rows: list[dict[str, Any]], schema: pa.Schema | None, split: Split, start: int) -> pa.RecordBatch:
         try:

@@ -56,6 +56,23 @@ def test_generator(shuffled, service):
     assert len(set(ids(batches, "noise"))) == 203
 
 
+def test_a_generator_draws_alike_in_blocks_of_any_size():
+    small, large = (dc.from_generator(reusing, [range(3000)], shard_rows=guess) for guess in (100, 1_000_000))
+    assert rows_of(small) == rows_of(large)
+
+
+@pytest.mark.parametrize("last, error", [(lambda: 1 / 0, "on row 300 "), (lambda: 0.5, "rows 256 to 300 ")])
+def test_whole_groups_come_before_a_generators_error(last, error):
+    def numbers():
+        yield from range(300)
+        yield last()
+
+    seen = []
+    with pytest.raises(dc.DataServiceError, match=error):
+        seen.extend(row["data"] for row in dc.from_generator(numbers, shard_rows=1_000_000))
+    assert seen == list(range(256))
+
+
 def test_endless_generator(service):
     check_contract(dc.from_generator(itertools.count, columns="id").take(30).batch(16), service, expected=range(30))
 
