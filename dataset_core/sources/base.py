@@ -77,7 +77,7 @@ class IndexedSource(Source):
 
     @abc.abstractmethod
     def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> pa.RecordBatch:
-        """These rows, in this order, in memory that the caller may change."""
+        """These rows, in this order, in memory that is either read-only or the caller's to change."""
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
         for start in range(0, split.rows, batch_rows):

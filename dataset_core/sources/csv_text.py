@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
@@ -45,7 +46,7 @@ class CsvSource(StreamSource):
             chunk = self._close_quotes(chunk, opened, line, delimiter)
             yield (batch := self._parse(chunk, names, delimiter, label, line))
             names = tuple(batch.schema.names)
-            line += chunk.count(b"\n")
+            line += int(np.count_nonzero(text.line_ends(chunk)))
 
     def learn(self, samples: dict[str, pa.RecordBatch]) -> pa.Schema:
         names = schemas.unify({file: batch.schema for file, batch in samples.items()}, self.columns).names
@@ -139,7 +140,8 @@ class CsvSource(StreamSource):
                 table = table[1:].rename_columns(_header(table, label))
         except pa.ArrowInvalid as error:
             raise _ragged(str(error), chunk, label, line) from None
-        return pa.record_batch([column.combine_chunks() for column in table.columns], names=table.schema.names)
+        columns = [each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in table.columns]
+        return pa.record_batch(columns, names=table.schema.names)
 
 
 def _as_text(names: list[str]) -> pa.Schema:

@@ -3,7 +3,6 @@
 import contextlib
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -51,13 +50,16 @@ class Notation:
             return values.cast(kind)
         data, offsets = ranges.layout(values)
         # Spaces, letters and empty fields call for a closer look; most columns of numbers have none.
-        plain = len(data) and data.min() > ord(" ") and data.max() <= ord("9") and np.diff(offsets).all()
+        plain = len(data) and data.min() > ord(" ") and data.max() <= ord("9") and (offsets[1:] > offsets[:-1]).all()
+        given = values
         if not plain or self.null_values != NULL_VALUES:
             values = self._present(values)
         numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
         if numeric and (self.thousands or self.decimal != "."):
             values = self._respell(values)
-        if numeric and not declared and _looks_like_id(values):
+        if values is not given:
+            data, offsets = ranges.layout(values)
+        if numeric and not declared and _looks_like_id(values, data, offsets):
             raise ValueError("a leading zero or plus would be lost")
         return values.cast(kind)
 
@@ -79,14 +81,15 @@ class Notation:
         return pc.replace_substring(values, self.decimal, ".")
 
 
-def _looks_like_id(values: pa.Array) -> bool:
-    """As 007, 0x1F and +64211234567 do, but not 0, 0.5, 0e3 or +5."""
-    data, offsets = ranges.layout(values)
-    if not len(data):
+def _looks_like_id(values: pa.Array, data: ranges.Bytes, offsets: ranges.Offsets) -> bool:
+    """As 007, 0x1F and +64211234567 do, but not 0, 0.5, 0e3 or +5. `data` and `offsets` are the values' layout."""
+    if len(data) < 2:
         return False
     first = data.take(offsets[:-1], mode="clip")
+    if first.min() > ord("0"):
+        return False
     if (first == ord("+")).any() and pc.any(pc.match_substring_regex(values, r"^\+\d{7,}$")).as_py():
         return True
-    zeros = np.flatnonzero(first == ord("0"))
-    second = data[offsets[zeros[offsets[zeros + 1] - offsets[zeros] > 1]] + 1]
-    return bool(((second != ord(".")) & (second | 32 != ord("e"))).any())
+    second = data[1:].take(offsets[:-1], mode="clip")
+    odd = (first == ord("0")) & (second != ord(".")) & (second | 32 != ord("e"))
+    return bool(odd.any() and (odd & (offsets[1:] - offsets[:-1] > 1)).any())

@@ -105,6 +105,20 @@ class FileSet:
             raise SourceError(f"{file.name} changed after the dataset was registered; register it again")
         return handle
 
+    def read_into(self, name: str, place: memoryview) -> None:
+        """Fills `place` with the whole of a file that was listed with that size."""
+        filesystem, path = self.locate(name)
+        if isinstance(filesystem, pyarrow.fs.LocalFileSystem):  # opening it with Arrow costs more than reading it
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                if os.readv(descriptor, [place, bytearray(1)]) == len(place):
+                    return
+            finally:
+                os.close(descriptor)
+        with self.open(File(name, len(place))) as handle:
+            if place and handle.readinto(place) < len(place):
+                raise OSError("it ended early")
+
     def identify(self, found: Sequence[File], *options: object) -> str:
         """A fingerprint of every file's name and size, and of both ends of a sample of them."""
 

@@ -2,15 +2,24 @@
 
 import posixpath
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from dataset_core.errors import SourceError
-from dataset_core.sources import files
+from dataset_core.sources import files, ranges
 from dataset_core.sources.base import IndexedSource, Listing, Split
 from dataset_core.sources.files import File, FileSet
+
+
+class _Wanted(NamedTuple):
+    name: str
+    place: memoryview
+
+    def __str__(self) -> str:
+        return self.name
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,13 +52,14 @@ class FolderSource(IndexedSource):
     def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> pa.RecordBatch:
         table, sizes = split.locator
         picked = table.take(np.asarray(rows))
-        wanted = list(map(File, picked["path"].to_pylist(), sizes[rows].tolist()))
-        contents = files.inspect_each(wanted, self._content, self.paths.is_local(wanted[0].name))
-        return picked.add_column(1, "bytes", pa.array(contents, pa.binary()))
+        offsets = np.append(0, sizes[rows].cumsum())
+        data, edges = memoryview(pa.allocate_buffer(int(offsets[-1]))), offsets.tolist()
+        wanted = list(map(_Wanted, picked["path"].to_pylist(), map(data.__getitem__, map(slice, edges, edges[1:]))))
+        files.inspect_each(wanted, self._fill, self.paths.is_local(wanted[0].name))
+        return picked.add_column(1, "bytes", ranges.cut(data, offsets).cast(pa.binary()))
 
-    def _content(self, file: File) -> bytes:
-        with self.paths.open(file) as handle:
-            return handle.read(file.size)  # type: ignore[no-any-return]
+    def _fill(self, wanted: _Wanted) -> None:
+        self.paths.read_into(*wanted)
 
     def _find(self) -> list[File]:
         if self.extensions is None:

@@ -47,8 +47,7 @@ class NumpySource(IndexedSource):
         return Listing(_batch(one_row).schema, [Split(max(lengths.values()), locator=stored)], f"{fingerprint:016x}")
 
     def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> pa.RecordBatch:
-        places = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
-        return _batch({name: _rows(paths, split.locator[name], places) for name, paths in self.columns.items()})
+        return _batch({name: _rows(paths, split.locator[name], rows) for name, paths in self.columns.items()})
 
 
 def _find(paths: FileSet) -> list[File]:
@@ -95,27 +94,38 @@ def _header(paths: FileSet, file: File) -> _Stored:
     return stored
 
 
-def _rows(paths: FileSet, parts: list[_Stored], places: NDArray[np.int64]) -> NDArray[Any]:
+def _rows(paths: FileSet, parts: list[_Stored], rows: range | NDArray[np.int64]) -> NDArray[Any]:
     starts = np.cumsum([0, *(each.shape[0] for each in parts)])
-    owners = np.searchsorted(starts, places, side="right") - 1
+    if isinstance(rows, range):
+        first, last = np.searchsorted(starts, [rows.start, rows.stop - 1], side="right") - 1
+        spans = ((i, max(0, rows.start - starts[i]), rows.stop - starts[i]) for i in range(first, last + 1))
+        pieces = [_fetch(paths, parts[i], range(parts[i].shape[0])[start:stop]) for i, start, stop in spans]
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    owners = np.searchsorted(starts, rows, side="right") - 1
     if (owners == owners[0]).all():
-        return _fetch(paths, parts[owners[0]], places - starts[owners[0]])
+        return _fetch(paths, parts[owners[0]], rows - starts[owners[0]])
     widest = max((each.dtype for each in parts), key=lambda dtype: dtype.itemsize)
-    result = np.empty((len(places), *parts[0].shape[1:]), widest)
+    result = np.empty((len(rows), *parts[0].shape[1:]), widest)
     for owner in np.unique(owners):
         own = np.flatnonzero(owners == owner)
-        result[own] = _fetch(paths, parts[owner], places[own] - starts[owner])
+        result[own] = _fetch(paths, parts[owner], rows[own] - starts[owner])
     return result
 
 
-def _fetch(paths: FileSet, stored: _Stored, rows: NDArray[np.int64]) -> NDArray[Any]:
+def _fetch(paths: FileSet, stored: _Stored, rows: range | NDArray[np.int64]) -> NDArray[Any]:
+    """A range of a local file is a read-only view of it."""
     with paths.open(stored.file) as handle:
         if paths.is_local(stored.file.name):
-            path = paths.locate(stored.file.name)[1]
-            mapped = np.memmap(path, stored.dtype, "r", stored.offset, stored.shape, "F" if stored.fortran else "C")
-            return np.asarray(mapped)[rows] if stored.fortran else np.asarray(mapped).take(rows, axis=0)
+            with pa.memory_map(paths.locate(stored.file.name)[1]) as file:
+                content = file.read_buffer()
+            mapped = np.ndarray(
+                stored.shape, stored.dtype, content, stored.offset, order="F" if stored.fortran else "C"
+            )
+            if isinstance(rows, range):
+                return mapped[rows.start : rows.stop]
+            return mapped[rows] if stored.fortran else mapped.take(rows, axis=0)
         size = math.prod(stored.shape[1:]) * stored.dtype.itemsize
-        wanted, order = np.unique(rows, return_inverse=True)
+        wanted, places = np.unique(rows, return_inverse=True)
         runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
         pieces = files.each(lambda run: handle.read_at(len(run) * size, stored.offset + run[0] * size), runs, False)
-        return np.frombuffer(b"".join(pieces), stored.dtype).reshape(len(wanted), *stored.shape[1:])[order]
+        return np.frombuffer(b"".join(pieces), stored.dtype).reshape(len(wanted), *stored.shape[1:])[places]

@@ -8,7 +8,7 @@ Offsets = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 
 
-def cut(data: bytes | Bytes, offsets: Offsets) -> pa.Array:
+def cut(data: bytes | memoryview | Bytes, offsets: Offsets) -> pa.Array:
     """The pieces of `data` between each offset and the next."""
     buffers = [None, pa.py_buffer(offsets), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.large_binary(), len(offsets) - 1, buffers)

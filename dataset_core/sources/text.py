@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from dataset_core import limits
 from dataset_core.errors import LimitError, SourceError
@@ -33,6 +34,11 @@ def chunks(opened: Opened) -> Iterator[bytes]:
         yield chunk if chunk.endswith(b"\n") else chunk + next_line(opened)
 
 
+def line_ends(chunk: bytes) -> NDArray[np.bool_]:
+    ends: NDArray[np.bool_] = np.frombuffer(chunk, np.uint8) == ord("\n")
+    return ends
+
+
 def lines(opened: Opened) -> Iterator[pa.Array]:
     """Arrays of lines that each end in one "\\n", whichever of the three endings they had."""
     for chunk in chunks(opened):
@@ -40,7 +46,7 @@ def lines(opened: Opened) -> Iterator[pa.Array]:
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         if not chunk.endswith(b"\n"):
             chunk += b"\n"
-        yield ranges.cut(chunk, np.append(0, np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord("\n")) + 1))
+        yield ranges.cut(chunk, np.append(0, np.flatnonzero(line_ends(chunk)) + 1))
 
 
 def as_text(values: pa.Array, label: str, first_line: int) -> pa.Array:

@@ -87,6 +87,35 @@ def test_npy_columns(tmp_path, service):
         rows_of(dc.read_numpy(tmp_path))
 
 
+def test_npy_ranges_cross_files_and_a_function_may_change_them(tmp_path):
+    def doubled(batch):
+        batch["data"] *= 2
+        return batch
+
+    for number, part in enumerate(np.split(np.arange(100.0).reshape(50, 2), [3, 4, 40])):
+        np.save(tmp_path / f"{number}.npy", part)
+    for start, stop in [(0, 50), (3, 4), (2, 41), (5, 30), (40, 50)]:
+        pipeline = dc.read_numpy(tmp_path).take(stop).skip(start).map_batches(doubled).batch(50)
+        np.testing.assert_array_equal(next(iter(pipeline))["data"].ravel(), 2 * np.arange(2 * start, 2 * stop))
+
+
+@pytest.mark.parametrize("later", [b"a", b"abc"])
+def test_a_file_that_changes_its_size_is_refused(later, tmp_path, service):
+    file = write(tmp_path / "a.bin", b"ab")
+    with dc.distribute(dc.read_files(tmp_path), service) as dataset:
+        assert len(dataset) == 1
+        write(file, later)
+        with pytest.raises(dc.SourceError, match=r"a\.bin changed after"):
+            list(dataset)
+
+
+def test_folders_with_empty_files(tmp_path):
+    for number, content in enumerate([b"", b"ab", b"", b"c", b""]):
+        write(tmp_path / f"{number}.bin", content)
+    assert [row["bytes"] for row in rows_of(dc.read_files(tmp_path))] == [b"", b"ab", b"", b"c", b""]
+    assert [row["bytes"] for row in rows_of(dc.read_files(tmp_path).take(1))] == [b""]
+
+
 @pytest.mark.parametrize("save, message", [(np.savez, "npz"), (np.save, "pickled objects")])
 def test_npy_refusals(save, message, tmp_path):
     with pytest.raises(dc.SourceError, match=message):
