@@ -94,6 +94,7 @@ class Attachment:
             options.mode == ShardingPolicy.OFF,
             options.lease_group,
             local,
+            private=not self._job_name,
         )
 
     @property

@@ -28,6 +28,7 @@ class Fetcher:
     ) -> None:
         self._session, self._follower, self._routes, self._maker = session, follower, routes, maker
         self._at_once = at_once  # requests for one chunk
+        self._sole_reader = follower.reading.private
         self._busy: set[Transport] = set()
         self._stopped = threading.Event()
         self.trouble: str | None = None
@@ -46,6 +47,7 @@ class Fetcher:
             try:
                 failed = self._round(chunk, pieces, borrowed)
                 if len(pieces) == len(chunk.pieces):
+                    self._keep_if_lent(chunk, pieces, borrowed)
                     owned = not any(transport.lends for transport in borrowed.values())
                     rows = self._maker.gather(chunk, [pieces[i] for i in range(len(pieces))], owned=owned)
                     break
@@ -65,6 +67,14 @@ class Fetcher:
         with self._session.lock:
             self._follower.fetched(chunk)
         return rows
+
+    def _keep_if_lent(self, chunk: Chunk, pieces: dict[int, pa.RecordBatch], borrowed: dict[str, Transport]) -> None:
+        """Rows that no other reader will get, and that lie ready to use, are handed to the trainer where they are."""
+        if self._sole_reader and self._maker.is_ready(chunk, list(pieces.values())):
+            for worker, transport in list(borrowed.items()):
+                if (loan := transport.loan()) is not None:
+                    self._busy.discard(transport)
+                    self._routes.give_back_after(loan, worker, borrowed.pop(worker))
 
     def _round(self, chunk: Chunk, pieces: dict[int, pa.RecordBatch], borrowed: dict[str, Transport]) -> bool:
         """Adds the pieces that can be had now. True if a worker could not be reached."""

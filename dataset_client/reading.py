@@ -19,6 +19,7 @@ class Reading:
     copies: bool = False  # parallel_epochs
     lease_group: str | None = None
     local: bool = False  # consumers on other hosts read other workers
+    private: bool = False  # no other client reads its blocks
 
     def chunker(self, ledger: Ledger) -> Chunker:
         chunker = Chunker(self.outline, self.scans, ledger, self.deal, self.epoch, self.copies)

@@ -2,12 +2,12 @@
 
 import contextlib
 import logging
+import mmap
 import os
 import threading
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-
-import pyarrow as pa
 
 from dataset_client.reach import Reach
 from dataset_client.transports import GrpcTransport, RelayTransport, ShmTransport, TcpTransport, Transport
@@ -16,6 +16,15 @@ from dataset_core.net import frames, rpc
 from dataset_core.protos import service_pb2 as pb
 
 _log = logging.getLogger("dataset_service")
+_forks = 0
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_fork)
 
 
 @dataclass(eq=False)
@@ -25,7 +34,7 @@ class _Route:
     doubtful: bool = True  # until its reach is looked into, and again after each failure
     idle: list[Transport] = field(default_factory=list)
     busy: set[Transport] = field(default_factory=set)
-    maps: list[pa.Buffer] = field(default_factory=list)
+    maps: list[mmap.mmap] = field(default_factory=list)
 
 
 class Routes:
@@ -108,6 +117,21 @@ class Routes:
                 route.idle.append(transport)
             else:
                 transport.close()
+
+    def give_back_after(self, loan: object, worker: str, transport: Transport) -> None:
+        """Sets the connection aside, with its pin, until `loan` is collected. It outlives the dataset if need be."""
+        forks = _forks
+
+        def end() -> None:
+            if forks == _forks:
+                self.give_back(worker, transport, healthy=True)
+            else:  # another process has the views too, and the pin lasts until all have closed the socket
+                transport.close()
+
+        with self._lock:
+            if route := self._routes.get(worker):
+                route.busy.discard(transport)
+        weakref.finalize(loan, end).atexit = False
 
     def _connect(self, route: _Route) -> Transport:
         *others, last = sorted(self.protocols(route.info), key=lambda name: name != route.protocol)

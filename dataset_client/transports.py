@@ -1,13 +1,17 @@
 """The ways to fetch pieces of blocks from a worker. Each failure to reach it is an OSError."""
 
 import abc
+import contextlib
 import mmap
 import os
 import socket
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import grpc
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from dataset_core import limits
 from dataset_core.arrays import picks
@@ -20,6 +24,7 @@ Wanted = Sequence[tuple[int, Rows]]  # tickets, and rows of their blocks
 
 SILENCE_SECONDS = 5.0
 GRPC_SECONDS = 60.0
+KEPT_FROM_BYTES = 4 * limits.MIB  # each kept block takes up a connection
 
 
 class Transport(abc.ABC):
@@ -36,6 +41,10 @@ class Transport(abc.ABC):
 
     def release(self) -> None:  # noqa: B027
         pass
+
+    def loan(self) -> object | None:
+        """If the one lent piece may be kept, an object that lives as long as any view of it. Release after that."""
+        return None
 
     @abc.abstractmethod
     def interrupt(self) -> None:
@@ -63,12 +72,17 @@ class _SocketTransport(Transport):
         self._socket.close()
 
 
+class _Mapped(NamedTuple):
+    memory: NDArray[np.uint8]
+    batch: pa.RecordBatch
+
+
 class ShmTransport(_SocketTransport):
     """Maps the worker's store. `maps` shares one mapping among the connections to a worker."""
 
     lends = True
 
-    def __init__(self, name: str, token: str, maps: list[pa.Buffer]) -> None:
+    def __init__(self, name: str, token: str, maps: list[mmap.mmap]) -> None:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(SILENCE_SECONDS)
             connection.connect("\0" + name)
@@ -77,27 +91,42 @@ class ShmTransport(_SocketTransport):
             if not fds:
                 raise ConnectionError("the worker did not pass its store")
             try:
-                maps += [] if maps else [pa.py_buffer(mmap.mmap(fds[0], 0, access=mmap.ACCESS_READ))]
+                maps += [] if maps else [mmap.mmap(fds[0], 0)]
             finally:
                 os.close(fds[0])
             self._socket = connection.dup()
         self._memory = maps[0]
-        self._blocks: dict[int, pa.RecordBatch] = {}  # the last request's, as the next often wants the same
+        self._blocks: dict[int, _Mapped] = {}  # the last request's, as the next often wants the same
+        self._may_keep = self._interrupted = False
 
     def send(self, wanted: Wanted) -> None:
         frames.send(self._socket, pb.FetchRequest(pieces=[pb.Piece(ticket=ticket) for ticket, _ in wanted]))
 
     def receive(self, wanted: Wanted) -> list[pa.RecordBatch | None]:
-        header, known, self._blocks = self._header(), self._blocks, {}
+        header, known, blocks = self._header(), self._blocks, {}
         for (ticket, _), offset, size in zip(wanted, header.offsets, header.sizes, strict=True):
-            if size and ticket in known:
-                self._blocks[ticket] = known[ticket]
-            elif size:
-                self._blocks[ticket] = pa.ipc.open_stream(self._memory.slice(offset, size)).read_next_batch()
-        return [picks.cut(self._blocks[ticket], rows) if ticket in self._blocks else None for ticket, rows in wanted]
+            if size:
+                blocks[ticket] = known.get(ticket) or self._map(offset, size)
+        self._blocks, self._may_keep = blocks, header.may_keep and min(header.sizes) >= KEPT_FROM_BYTES
+        return [picks.cut(blocks[ticket].batch, rows) if ticket in blocks else None for ticket, rows in wanted]
 
     def release(self) -> None:
+        if self._interrupted:
+            raise ConnectionError("it was interrupted")
         frames.send(self._socket, pb.FetchRequest())
+
+    def loan(self) -> object | None:
+        return self._blocks.popitem()[1].memory if self._may_keep else None
+
+    def interrupt(self) -> None:
+        """Hanging up would unpin blocks that are still being read."""
+        self._interrupted = True
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RD)
+
+    def _map(self, offset: int, size: int) -> _Mapped:
+        memory = np.frombuffer(self._memory, np.uint8, size, offset)
+        return _Mapped(memory, pa.ipc.open_stream(pa.py_buffer(memory)).read_next_batch())
 
 
 class TcpTransport(_SocketTransport):

@@ -1,5 +1,6 @@
 """Turning the fetched pieces of a chunk into the batches that a caller receives."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -49,9 +50,16 @@ class BatchMaker:
                 specs[name] = ArraySpec((*leading, width), numpy_dtype(self.schema.field(name).type.value_type))
         return specs
 
+    def is_ready(self, chunk: Chunk, pieces: Sequence[pa.RecordBatch]) -> bool:
+        """Whether the chunk is one piece that needs no copy to put it in order or to align it."""
+        if len(pieces) != 1 or chunk.order is not None:
+            return False
+        buffers = filter(None, itertools.chain.from_iterable(map(pa.Array.buffers, pieces[0].columns)))
+        return not any(buffer.address % 64 for buffer in buffers if buffer.size >= ALIGNED_FROM_BYTES)
+
     def gather(self, chunk: Chunk, pieces: Sequence[pa.RecordBatch], *, owned: bool = False) -> pa.RecordBatch:
         """The chunk's rows, padded if need be, in memory of their own. `owned` pieces are in such already."""
-        if owned and len(pieces) == 1 and chunk.order is None and self.batch_format == "numpy":
+        if owned and self.is_ready(chunk, pieces):
             rows = pieces[0]
         else:
             rows = picks.gather(pieces, chunk.order) if pieces else self._blank(0)

@@ -183,14 +183,18 @@ class ShmServer(SocketServer):
         listener.listen(1024)
         super().__init__(listener, store, credentials)
 
+    def close(self) -> None:
+        self._store.freeze()
+        super().close()
+
     def serve(self, connection: socket.socket) -> None:
-        with open(f"/proc/self/fd/{self._store.fd}", "rb", buffering=0) as read_only:
-            socket.send_fds(connection, [b"."], [read_only.fileno()])
+        socket.send_fds(connection, [b"."], [self._store.fd])
         request = pb.FetchRequest()
         while True:
             with self._store.pinned(piece.ticket for piece in request.pieces) as blocks:
                 if blocks:
                     sizes = [block.size if block else 0 for block in blocks]
                     offsets = [block.offset if block else 0 for block in blocks]
-                    frames.send(connection, pb.FetchHeader(sizes=sizes, offsets=offsets))
+                    may_keep = self._store.can_spare_pinned
+                    frames.send(connection, pb.FetchHeader(sizes=sizes, offsets=offsets, may_keep=may_keep))
                 request = frames.receive(connection, pb.FetchRequest, limits.FETCH_REQUEST_BYTES)

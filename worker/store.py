@@ -2,7 +2,7 @@
 
 The dispatcher keeps it within its budget by ordering drops. A block that is being fetched is pinned,
 and its place is not reused until the last pin is gone. A reader therefore never sees bytes change,
-which matters because Arrow trusts the offsets that it reads.
+which matters because Arrow trusts the offsets that it reads, and because a trainer may keep a view.
 """
 
 import bisect
@@ -17,6 +17,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 _SPARE_ADDRESSES = 64 << 30  # costs nothing until it is touched
+_STREAM_END_BYTES = 8
 
 
 @dataclass(eq=False)
@@ -41,19 +42,26 @@ class Store:
         self._lock = threading.Lock()
         self._free = [(0, size)]  # sorted (start, stop)
         self._blocks: dict[int, Stored] = {}
-        self._quiet_calls = 0
+        self._quiet_calls = self._pinned_bytes = 0
+        self._frozen = False
 
     def __len__(self) -> int:
         return len(self._blocks)
+
+    @property
+    def can_spare_pinned(self) -> bool:
+        return self._pinned_bytes <= self._budget // 4
 
     def reserve(self, size: int) -> Stored:
         """Takes the lowest place that fits, where the pages are likeliest to be resident already."""
         with self._lock:
             self._quiet_calls = 0
-            index = next(i for i, (start, stop) in enumerate(self._free) if stop - start > _whole_pages(size))
+            shift = (_STREAM_END_BYTES - size) % 64  # aligns the last buffer's end, and as a rule all the others
+            room = _whole_pages(shift + size)
+            index = next(i for i, (start, stop) in enumerate(self._free) if stop - start > room)
             start, stop = self._free[index]
-            self._free[index] = (start + _whole_pages(size), stop)
-            return Stored(start, size)
+            self._free[index] = (start + room, stop)
+            return Stored(start + shift, size)
 
     def publish(self, ticket: int, block: Stored) -> None:
         with self._lock:
@@ -69,11 +77,15 @@ class Store:
     def pinned(self, tickets: Iterable[int]) -> Iterator[list[Stored | None]]:
         with self._lock:
             blocks = [self._blocks.get(ticket) for ticket in tickets]
+            size = sum(block.size for block in blocks if block)
+            self._pinned_bytes += size
             for block in filter(None, blocks):
                 block.holds += 1
         try:
             yield blocks
         finally:
+            with self._lock:
+                self._pinned_bytes -= size
             self.release(blocks)
 
     def read(self, block: Stored) -> pa.RecordBatch:
@@ -86,8 +98,14 @@ class Store:
         with self._lock:
             for block in filter(None, blocks):
                 block.holds -= 1
-                if not block.holds:
-                    self._give_back(block.offset, block.offset + _whole_pages(block.size))
+                if not block.holds and not self._frozen:
+                    start = block.offset - block.offset % mmap.PAGESIZE
+                    self._give_back(start, _whole_pages(block.offset + block.size))
+
+    def freeze(self) -> None:
+        """Reuses nothing from now on. Call it before cutting off readers, whose views outlast their pins."""
+        with self._lock:
+            self._frozen = True
 
     def shrink_if_quiet(self) -> None:
         """Call it every second: after five with no new block, free pages go back to the system."""

@@ -1030,9 +1030,12 @@ class FetchHeader(google.protobuf.message.Message):
     OFFSETS_FIELD_NUMBER: builtins.int
     STREAM_BYTES_FIELD_NUMBER: builtins.int
     LARGEST_AT_FIELD_NUMBER: builtins.int
+    MAY_KEEP_FIELD_NUMBER: builtins.int
     stream_bytes: builtins.int
     largest_at: builtins.int
     """where the stream's largest buffer starts, so that the reader can align it"""
+    may_keep: builtins.bool
+    """shm: the store can spare these blocks for as long as the reader likes"""
     @property
     def sizes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """each piece's block; 0 where it is gone"""
@@ -1048,8 +1051,9 @@ class FetchHeader(google.protobuf.message.Message):
         offsets: collections.abc.Iterable[builtins.int] | None = ...,
         stream_bytes: builtins.int = ...,
         largest_at: builtins.int = ...,
+        may_keep: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["largest_at", b"largest_at", "offsets", b"offsets", "sizes", b"sizes", "stream_bytes", b"stream_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["largest_at", b"largest_at", "may_keep", b"may_keep", "offsets", b"offsets", "sizes", b"sizes", "stream_bytes", b"stream_bytes"]) -> None: ...
 
 global___FetchHeader = FetchHeader
 
