@@ -9,31 +9,36 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Protocol
 
 from dataset_client.leases import Leases
+from dataset_client.lookahead import blocks_ahead
 from dataset_client.reading import Reading
 from dataset_core.blocks import BlockId
 from dataset_core.errors import DataServiceError, changed_rows, from_failure
-from dataset_core.limits import MIB
 from dataset_core.order.chunks import Chunk
 from dataset_core.order.cursor import Counted
 from dataset_core.protos import service_pb2 as pb
 
-BLOCKS_PER_EXECUTOR = 8
-BYTES_PER_EXECUTOR = 64 * MIB
-SMALL_BLOCKS = 64  # are wanted ahead as long as together they hold under SMALL_BYTES
-SMALL_BYTES = 16 * MIB
-MOST_BLOCKS = 16_384
+#: Listing the blocks ahead takes time, so a longer list than this serves for several demands.
+PLANNED_PER_DEMAND = 64
 
 _log = logging.getLogger("dataset_service")
 
 
 class Link(Protocol):
     workers: Mapping[str, pb.WorkerInfo]
+    share: int  # how many of their executors to ask ahead for; 0 for all
 
     def changed(self, follower: "Follower") -> None:
         """Has `follower.demand()` sent to the dispatcher soon."""
 
     def wait(self, follower: "Follower", ready: Callable[[], object]) -> None:
         """Returns when `ready()`, sending the follower's demand if that takes a while."""
+
+
+def workers_after(known: Mapping[str, pb.WorkerInfo], news: pb.WorkerList) -> dict[str, pb.WorkerInfo]:
+    workers = {**({} if news.whole else known), **{worker.id: worker for worker in news.workers}}
+    for worker in news.left:
+        workers.pop(worker, None)
+    return workers
 
 
 class Follower:
@@ -50,9 +55,10 @@ class Follower:
         self._in_flight: dict[Chunk, None] = {}
         self._passed: set[BlockId] = set()  # reached by the cursor, and not yet given up
         self._wanted: set[bytes] = set()
+        self._whole = True  # whether the next demand must list them all
+        self._unplanned = 0
         self._rounds: dict[int, int] = {}
         self._round_wanted: int | None = None
-        self._window = sum(info.cut.window_blocks or 1 for info in reading.scans)
         self._warned = self._failed = False
         self._chunks = 0
         self._misses: Counter[str] = Counter()
@@ -61,17 +67,21 @@ class Follower:
     # ---- With the dispatcher
 
     def demand(self) -> pb.Demand:
+        """Each one must be sent, in order, until `start_over`."""
         in_use = [] if self.closed else list(dict.fromkeys([*self._awaited, *self._in_use()]))
-        wanted = [block.key for block in dict.fromkeys(in_use if self.closed else [*in_use, *self._ahead()])]
-        self._wanted = set(wanted)
-        self._passed.intersection_update(in_use)
-        self._locations = {key: known for key, known in self._locations.items() if key in self._wanted}
+        keys, whole = [block.key for block in in_use], self._whole
+        self._unplanned += PLANNED_PER_DEMAND
+        covered = not (whole or self.closed) and self._wanted.issuperset(keys)
+        lasts = covered and self._unplanned < len(self._wanted) and not self._used_up()
+        added, released = ([], set()) if lasts else self._plan(in_use)
         return pb.Demand(
             reader=self.number,
             epoch=self.reading.epoch,
             cuts=[info.cut for info in self.reading.scans],
-            wanted=wanted,
-            in_use=len(in_use),
+            wanted=added,
+            released=released,
+            whole=whole,
+            in_use=keys,
             awaited=[block.key for block in self._awaited if block.key not in self._locations],
             unreachable=[worker for worker, until in self._shunned_until.items() if until > self._chunks],
             closed=self.closed,
@@ -81,11 +91,16 @@ class Follower:
             stats=self.stats(),
         )
 
+    def start_over(self) -> None:
+        """The stream is a new one, so the next demand assumes nothing of the dispatcher."""
+        self._whole = True
+
     def hear(self, update: pb.ReaderUpdate) -> None:
-        for location in update.locations:
-            self.news += location.key not in self._locations
-            self._locations[location.key] = location
-            self._failed |= location.outcome.HasField("failure")
+        for location in pb.Locations.FromString(update.locations).locations:
+            if (key := location.key) in self._wanted:
+                self.news += key not in self._locations
+                self._locations[key] = location
+                self._failed |= location.outcome.HasField("failure")
         self._rounds.update(update.rounds)
         if self.leases and update.lease.serial == self.leases.request.serial:
             self.leases.answer = update.lease
@@ -194,34 +209,27 @@ class Follower:
     def _in_use(self) -> list[BlockId]:
         return [counted.block for chunk in self._in_flight for counted, _ in chunk.pieces] + self.chunker.in_use()
 
+    def _used_up(self) -> bool:
+        """A demand goes out for each third of the wanted blocks that is used up, or each sixth of very many."""
+        due = max(1, min(len(self._wanted) // 3, max(256, len(self._wanted) // 6)))
+        return len(self._passed) >= due and len(self._passed.difference(self._in_use())) >= due
+
     def _release_if_due(self) -> None:
-        """A demand goes out for each third of the wanted blocks that is used up, not for each block."""
-        due = max(1, len(self._wanted) // 3)
-        if len(self._passed) >= due and len(self._passed.difference(self._in_use())) >= due:
+        if self._used_up():
             self._link.changed(self)
 
-    def _ahead(self) -> list[BlockId]:
-        """Enough for two windows at a time and for every executor to be busy, within half of the stores."""
-        workers, scans = self._link.workers.values(), self.reading.scans
-        executors, room = sum(w.executors for w in workers), sum(w.store_bytes for w in workers) / 2
-        window = self._window * (max(1, len(workers)) if self.reading.copies else 1)
-        largest = max(info.cut.block_rows * info.expansion * info.row_bytes for info in scans)
-        each = int(max(3, min(BLOCKS_PER_EXECUTOR, BYTES_PER_EXECUTOR / max(1, largest))))
-        for info, parts in zip(scans, self.chunker.context.parts, strict=True):
-            if info.cut.sequential and not info.cut.window_blocks and len(parts) > 1:
-                each = max(each, parts[0])  # an executor is of most use on a split of its own
-        count = max(2 * window, window + each * executors) - min(len(set(self._in_use())), 2 * window)
-        rows = self.leases.horizon() if self.leases and self.reading.local else float("inf")
-        ahead: list[BlockId] = []
-        size = 0.0
-        for forecast in self.chunker.cursor.upcoming():
-            enough = len(ahead) >= count and (size >= SMALL_BYTES or len(ahead) >= SMALL_BLOCKS or window > 1)
-            if enough or size > room or rows <= 0 or len(ahead) >= MOST_BLOCKS:
-                break
-            ahead.append(forecast.block)
-            size += forecast.bytes
-            rows -= forecast.rows
-        return ahead
+    def _plan(self, in_use: list[BlockId]) -> tuple[list[bytes], set[bytes]]:
+        """Chooses the wanted blocks afresh. Returns the keys to add, and those to release."""
+        keys = [block.key for block in in_use]
+        if not self.closed:
+            rows = self.leases.horizon() if self.leases and self.reading.local else float("inf")
+            workers, held = self._link.workers.values(), len(set(self._in_use()))
+            keys += blocks_ahead(self.reading, self.chunker, workers, self._link.share, held, rows, self._wanted)
+        told = set() if self._whole else self._wanted
+        self._wanted, self._whole, self._unplanned = set(keys), False, 0
+        self._passed.intersection_update(in_use)
+        self._locations = {key: known for key, known in self._locations.items() if key in self._wanted}
+        return [key for key in dict.fromkeys(keys) if key not in told], told - self._wanted
 
     def _warn_if_cramped(self, size: int) -> None:
         room = sum(worker.store_bytes for worker in self._link.workers.values())

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 import grpc
 
 from dataset_client.connection import Connection
-from dataset_client.follower import Follower
+from dataset_client.follower import Follower, workers_after
 from dataset_client.reading import Reading
 from dataset_core.errors import DataServiceError, NotFoundError, UnavailableError
 from dataset_core.net import rpc
@@ -19,6 +19,8 @@ from dataset_core.protos import service_pb2 as pb
 from dataset_core.waiting import Wait
 
 PATIENCE_SECONDS = 0.02  # before the dispatcher is told that a wanted block holds a reader up
+PATIENCE_PER_WORKER = 0.001  # as reports and news take longer in a large cluster
+MOST_PATIENCE_SECONDS = 0.5
 GOODBYE_SECONDS = 2.0
 REPORT_SECONDS = 1.0  # a quiet reader repeats its demand this often, for the figures that ride on it
 
@@ -39,6 +41,7 @@ class Session:
         self.lock = threading.RLock()
         self._heard, self._to_send = threading.Condition(self.lock), threading.Condition(self.lock)
         self.workers: Mapping[str, pb.WorkerInfo] = {}
+        self.share = 0
         self.outage: str | None = connection.peer  # why there is no stream now
         self._error: DataServiceError | None = None
         self._numbers = itertools.count(1)
@@ -86,7 +89,8 @@ class Session:
         def over() -> object:
             return self._error or follower.error or follower.closed or ready()
 
-        if not self._heard.wait_for(over, PATIENCE_SECONDS):
+        patience = min(max(PATIENCE_SECONDS, PATIENCE_PER_WORKER * len(self.workers)), MOST_PATIENCE_SECONDS)
+        if not self._heard.wait_for(over, patience):
             self.changed(follower)
             self._heard.wait_for(over)
         if not ready():
@@ -112,9 +116,10 @@ class Session:
             with self.lock:
                 left = min(reported + REPORT_SECONDS, refreshed + (period or math.inf)) - time.monotonic()
                 self._to_send.wait_for(lambda: self._dirty or self._closing or stream != self._stream, left)
-                if time.monotonic() >= reported + REPORT_SECONDS:
+                readers = {each: None for each in self._followers.values() if not each.closed}
+                if time.monotonic() >= reported + REPORT_SECONDS or self._dirty.keys() >= readers.keys():
                     reported = time.monotonic()
-                    self._dirty.update((each, None) for each in self._followers.values() if not each.closed)
+                    self._dirty.update(readers)
                 if stream != self._stream:
                     return
                 refresh = period is not None and time.monotonic() >= refreshed + period
@@ -149,7 +154,9 @@ class Session:
     def _converse(self) -> None:
         connection = self._connection
         with self.lock:
-            self._dirty.update(dict.fromkeys([*self._closed_lately, *self._followers.values()]))
+            for follower in [*self._closed_lately, *self._followers.values()]:
+                follower.start_over()
+                self._dirty[follower] = None
         try:
             for update in connection.stub.Read(self._outgoing(self._stream), metadata=connection.credentials.metadata):
                 self._hear(update)
@@ -169,8 +176,9 @@ class Session:
     def _hear(self, update: pb.ClientUpdate) -> None:
         with self.lock:
             self._opening.job_uid = update.job_uid or self._opening.job_uid
+            self.share = update.share if update.HasField("share") else self.share
             if update.HasField("workers"):
-                workers = {worker.id: worker for worker in update.workers.workers}
+                workers = workers_after(self.workers, update.workers)
                 if workers != self.workers:
                     self.workers = workers
                     self._on_workers(workers)

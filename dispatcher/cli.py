@@ -1,7 +1,9 @@
 """The `dataset-dispatcher` command."""
 
 import argparse
+import gc
 import logging
+import sys
 
 from dataset_core import settings
 from dispatcher.server import DispatchServer
@@ -31,7 +33,14 @@ def _port_or_off(text: str) -> int | str:
     return text if text == "off" else int(text)
 
 
+def _tune_interpreter() -> None:
+    """For a process that is only a dispatcher, with a thread or two for each of its peers."""
+    sys.setswitchinterval(0.05)  # every thread that waits for the GIL wakes this often to ask for it
+    gc.set_threshold(20_000, 20)  # its objects seldom die in cycles, and a large ledger is slow to scan
+
+
 def _serve(flags: argparse.Namespace) -> None:
+    _tune_interpreter()
     http_port = settings.HTTP_PORT if flags.http_port is None and flags.port == settings.PORT else flags.http_port
     with DispatchServer(
         flags.port,

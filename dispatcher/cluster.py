@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     from dispatcher.ledger import Entry
 
 MOST_QUEUED = 32
+MANY_WORKERS = 64
+REPORTS_PER_SECOND = 1000  # messages that many workers aim for together
+MOST_LINGER_SECONDS = 0.5
 
 
 @dataclass(eq=False)
@@ -20,6 +23,7 @@ class Worker:
     slots: list["Slot"] = field(default_factory=list)
     alive: bool = True
     draining: bool = False
+    longest_silence: float = 0.0
     held: dict["Entry", None] = field(default_factory=dict)  # stored blocks that a reader wants
     cached: dict["Entry", None] = field(default_factory=dict)  # the others, oldest first
     held_bytes: int = 0
@@ -84,6 +88,20 @@ class Cluster:
         """Slots with fewer than `load` attempts, the least busy first."""
         for bucket in self._by_load[:load]:
             yield from bucket
+
+    @property
+    def linger(self) -> float:
+        """How long a worker with work in hand may collect reports, so that a message carries several."""
+        count = len(self.workers)
+        return min(count / REPORTS_PER_SECOND, MOST_LINGER_SECONDS) if count >= MANY_WORKERS else 0.0
+
+    @property
+    def least_load(self) -> int:
+        """The length of the shortest queue, or more than any if there is none."""
+        for load, bucket in enumerate(self._by_load):
+            if bucket:
+                return load
+        return MOST_QUEUED + 1
 
     def start(self, slot: Slot, subject: "Entry | Registered", now: float, reserved: int = 0) -> Attempt:
         self._ticket += 1

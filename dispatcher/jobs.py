@@ -47,7 +47,6 @@ class Client:
     zone: str
     absent_until: float | None = None
     readings: dict[int, Reading] = field(default_factory=dict)
-    needs_workers: bool = False
 
 
 class Job:
@@ -60,9 +59,11 @@ class Job:
         cluster: Cluster,
         roster: placement.Seats,
         outbox: Outbox,
+        backlog: dict[Ledger, None],
     ) -> None:
         self.uid, self.name, self.dataset, self.settings = uid, name, dataset, settings
-        self._cluster, self._outbox = cluster, outbox
+        self._cluster, self._outbox, self._backlog = cluster, outbox, backlog
+        self.share = 0  # of the executors, as its clients were last told
         self.clients: dict[str, Client] = {}
         self.iterations: dict[str, Iteration] = {}
         self.active: dict[Iteration, None] = {}  # those with ledgers
@@ -164,8 +165,7 @@ class Job:
 
     def _store(self, iteration: Iteration) -> None:
         if self.leases:
-            books = {group: book.to_dict() for group, book in iteration.books.items()}
-            record = json.dumps({"books": books, "rounds": list(iteration.rounds.items())})
+            record = json.dumps({"books": iteration.books, "rounds": list(iteration.rounds.items())}, default=vars)
             self._outbox.records["iteration", f"{self.uid}/{iteration.name}"] = record.encode()
 
     def _answer_lease(self, book: Book, member: str) -> None:
@@ -191,10 +191,10 @@ class Job:
         if client.zone not in iteration.ledgers:
             policy = self._policy(iteration, client.zone)
             iteration.ledgers[client.zone] = Ledger(
-                self.dataset, cuts, policy, iteration.seen, self.totals, self._outbox
+                self.dataset, cuts, policy, iteration.seen, self.totals, self._outbox, self._backlog
             )
-        reading = Reading(Reader(client.id, demand.reader), iteration, iteration.ledgers[client.zone])
-        client.readings[demand.reader] = reading
+        ledger = iteration.ledgers[client.zone]
+        reading = client.readings[demand.reader] = Reading(ledger.join(client.id, demand.reader), iteration, ledger)
         return reading
 
     def _policy(self, iteration: Iteration, zone: str) -> Policy:

@@ -51,9 +51,6 @@ class Book:
         }
         return cls(**{**fields, "returned": [Span(**span) for span in fields["returned"]], "members": members})
 
-    def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
     @property
     def undelivered(self) -> int:
         return sum(self._clip(span.stop) - self._clip(span.start) for span in self.returned)

@@ -4,12 +4,14 @@ Invariants
 - An entry exists while a reader wants it or a worker holds it.
 - A wanted entry has a location, or has attempts under way, or is in `missing`.
 - An entry with a `home` is in that worker's `held` if it is wanted, and in its `cached` if not.
+
+In a coordinated job every reader wants every block, so what is done for each pair of them is kept to a
+few operations: a set of readers is a bit mask, and a location is serialised once.
 """
 
 import itertools
-import statistics
-from collections import deque
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from dataset_core.blocks import BlockId
@@ -18,8 +20,10 @@ from dataset_core.protos import service_pb2 as pb
 from dispatcher.cluster import Attempt, Slot, Worker
 from dispatcher.datasets import Registered
 from dispatcher.outbox import Outbox
+from dispatcher.pace import Pace
 
 REMEMBERED_BLOCKS = 16_384
+_RANK = operator.attrgetter("rank")
 
 
 @dataclass(eq=False)
@@ -28,21 +32,24 @@ class Reader:
 
     client: str
     number: int
-    wanted: set[bytes] = field(default_factory=set)
-    in_use: set[bytes] = field(default_factory=set)
-    awaited: dict[bytes, None] = field(default_factory=dict)  # and not yet told of
+    bit: int
+    in_use: frozenset[bytes] = frozenset()
+    awaited: list["Entry"] = field(default_factory=list)
     unreachable: frozenset[str] = frozenset()
+    untold: list[bytes] = field(default_factory=list)  # notices for its client's next update
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Entry:
     key: bytes
     block: BlockId
     ledger: "Ledger"
     rank: int
-    readers: set[Reader] = field(default_factory=set)
+    readers: int = 0  # the bits of those that want it
+    awaited: int = 0  # and of those that it holds up
     attempts: list[Attempt] = field(default_factory=list)
-    location: pb.Location | None = None
+    notice: bytes = b""  # its location as a Locations message, once it has one
+    ticket: int = 0
     home: Worker | None = None  # None for a block with no rows
     size: int = 0
     crashes: int = 0
@@ -50,11 +57,7 @@ class Entry:
 
     @property
     def in_use(self) -> bool:
-        return any(self.key in reader.in_use for reader in self.readers)
-
-    @property
-    def awaited(self) -> bool:
-        return any(self.key in reader.awaited for reader in self.readers)
+        return any(self.key in reader.in_use for reader in self.ledger.readers)
 
 
 @dataclass(frozen=True)
@@ -67,20 +70,6 @@ class Policy:
     strict: bool  # readers must agree, so a block may never come back with other rows
 
 
-class Pace:
-    """Medians over the latest blocks, in seconds."""
-
-    def __init__(self) -> None:
-        self._recent: deque[tuple[float, float, float]] = deque(maxlen=15)
-        self.known = False
-        self.reading = self.working = self.turnaround = 0.0
-
-    def add(self, seconds: Sequence[float], turnaround: float) -> None:
-        self._recent.append((sum(seconds[:1]), sum(seconds[1:]), turnaround))
-        self.reading, self.working, self.turnaround = map(statistics.median_low, zip(*self._recent, strict=True))
-        self.known = True
-
-
 class Ledger:
     def __init__(
         self,
@@ -90,55 +79,63 @@ class Ledger:
         seen: dict[bytes, tuple[int, int]],
         totals: pb.JobStatus,
         outbox: Outbox,
+        backlog: dict["Ledger", None],
     ) -> None:
+        """It puts itself in `backlog` whenever a block goes missing."""
         self.dataset, self.cuts, self.policy = dataset, cuts, policy
-        self._seen, self._totals, self._outbox = seen, totals, outbox
+        self._seen, self._totals, self._outbox, self._backlog = seen, totals, outbox, backlog
         self._ranks = itertools.count()
         self.entries: dict[bytes, Entry] = {}
         self.missing: dict[Entry, None] = {}
-        self.readers: set[Reader] = set()
+        self._in_order = True  # whether `missing` is sorted by rank
+        self.awaited: dict[Entry, None] = {}
+        self.readers: dict[Reader, None] = {}
         self.pace = Pace()
         self.mean_size = 0.0
         self.latest_unreachable: frozenset[str] = frozenset()  # for the last reader held up by any
         self.positions: dict[tuple[int, ...], dict[Slot, int]] = {}  # each open split's next part, by executor
         self.benched: dict[Slot, float] = {}  # executors that lost a race, and until when
 
-    def want(self, reader: Reader, demand: pb.Demand) -> None:
-        keys = list(demand.wanted)
-        wanted = set(keys)
-        for key in reader.wanted - wanted:
-            self._release(self.entries[key], reader)
-        added = wanted - reader.wanted
-        for key in filter(added.__contains__, keys):
-            if key not in self.entries:
-                self.entries[key] = Entry(key, BlockId.from_key(key), self, next(self._ranks))
-            self._hold(self.entries[key], reader)
-        self.readers.add(reader)
-        reader.wanted, reader.in_use = wanted, set(keys[: demand.in_use])
-        reader.awaited = dict.fromkeys(filter(wanted.__contains__, demand.awaited))
-        reader.unreachable = frozenset(demand.unreachable)
-        if reader.unreachable and reader.awaited:
-            self.latest_unreachable = reader.unreachable
-        for key in filter(added.union(reader.awaited).__contains__, keys):
-            self._tell(self.entries[key], reader)
+    def join(self, client: str, number: int) -> Reader:
+        taken = sum(reader.bit for reader in self.readers)
+        reader = Reader(client, number, bit=~taken & (taken + 1))
+        self.readers[reader] = None
+        return reader
 
-    def retell(self, reader: Reader) -> None:
-        for key in reader.wanted:
-            self._tell(self.entries[key], reader)
+    def want(self, reader: Reader, demand: pb.Demand) -> None:
+        find = self.entries.get
+        self._await(reader, [])
+        released = self.entries.keys() - set(demand.wanted) if demand.whole else demand.released[:]
+        self._release(filter(None, map(find, released)), reader)
+        added = self._hold(demand.wanted[:], reader)
+        awaited = [entry for entry in map(find, demand.awaited) if entry and entry.readers & reader.bit]
+        self._await(reader, [entry for entry in awaited if not entry.notice])
+        reader.in_use, reader.unreachable = frozenset(demand.in_use), frozenset(demand.unreachable)
+        if reader.unreachable and awaited:
+            self.latest_unreachable = reader.unreachable
+        if notices := [entry.notice for entry in added + awaited if entry.notice]:
+            self._outbox.to_client(reader.client, urgent=False)
+            reader.untold += notices
 
     def leave(self, reader: Reader) -> None:
-        self.readers.discard(reader)
-        for key in reader.wanted:
-            self._release(self.entries[key], reader)
-        reader.wanted = set()
+        del self.readers[reader]
+        self._await(reader, [])
+        self._release(list(self.entries.values()), reader)
         if not self.readers:
             self.positions.clear()
+
+    def missing_in_order(self) -> Iterator[Entry]:
+        """Those that hold a reader up, then the others, each in the order in which they were first wanted."""
+        yield from sorted(filter(self.missing.__contains__, self.awaited), key=_RANK)
+        if not self._in_order:
+            self.missing, self._in_order = dict.fromkeys(sorted(self.missing, key=_RANK)), True
+        yield from (entry for entry in list(self.missing) if not entry.awaited)
 
     def close(self) -> None:
         for entry in list(self.entries.values()):
             self.evict(entry)
 
-    def complete(self, entry: Entry, attempt: Attempt, report: pb.Report, now: float) -> None:
+    def complete(self, entry: Entry, attempt: Attempt, report: pb.Report, now: float, linger: float) -> None:
         """The first attempt to finish wins; the others are dropped."""
         worker, outcome = attempt.slot.worker, report.outcome
         for loser in entry.attempts:
@@ -146,7 +143,8 @@ class Ledger:
             if loser.began < attempt.began:
                 self.benched[loser.slot] = now + min(10 * (now - loser.began), 60)
         entry.attempts = []
-        self._account(entry, report, now - attempt.began)
+        self.pace.add(report.seconds, now - attempt.began, linger)
+        self._account(entry, report)
         identity = (outcome.rows, outcome.digest)
         if not outcome.HasField("failure"):
             if self._seen.setdefault(entry.key, identity) != identity and self.policy.strict:
@@ -167,7 +165,7 @@ class Ledger:
 
     def evict(self, entry: Entry) -> None:
         """Frees the block. If it is still wanted, it will be computed again."""
-        if (worker := entry.home) and entry.location:
+        if worker := entry.home:
             if entry in worker.held:
                 del worker.held[entry]
                 worker.held_bytes -= entry.size
@@ -175,8 +173,8 @@ class Ledger:
                 del worker.cached[entry]
                 worker.cached_bytes -= entry.size
             if worker.alive:
-                self._outbox.to_worker(worker.id).drop.append(entry.location.ticket)
-        entry.home = entry.location = None
+                self._outbox.to_worker(worker.id, urgent=False).drop.append(entry.ticket)
+        entry.home, entry.notice = None, b""
         self._cancel(entry)
         self.requeue(entry)
 
@@ -184,8 +182,9 @@ class Ledger:
         if not entry.readers:
             self.missing.pop(entry, None)
             del self.entries[entry.key]
-        elif not entry.attempts and not entry.location:
-            self.missing[entry] = None
+        elif not entry.attempts and not entry.notice:
+            self._in_order &= next(reversed(self.missing), entry).rank <= entry.rank
+            self.missing[entry] = self._backlog[self] = None
 
     def _cancel(self, entry: Entry) -> None:
         for attempt in entry.attempts:
@@ -193,28 +192,57 @@ class Ledger:
         entry.attempts = []
 
     def _publish(self, entry: Entry, location: pb.Location) -> None:
-        entry.location = location
-        for reader in entry.readers:
-            self._tell(entry, reader)
+        notice = entry.notice = pb.Locations(locations=[location]).SerializeToString()
+        entry.ticket, entry.awaited, readers = location.ticket, 0, entry.readers
+        self.awaited.pop(entry, None)
+        for reader in self.readers:
+            if readers & reader.bit:
+                if not reader.untold:
+                    self._outbox.to_client(reader.client, urgent=False)
+                reader.untold.append(notice)
 
-    def _tell(self, entry: Entry, reader: Reader) -> None:
-        if entry.location:
-            reader.awaited.pop(entry.key, None)
-            self._outbox.to_client(reader.client).readers[reader.number].locations.append(entry.location)
+    def _await(self, reader: Reader, entries: list[Entry]) -> None:
+        for entry in reader.awaited:
+            entry.awaited &= ~reader.bit
+            if not entry.awaited:
+                self.awaited.pop(entry, None)
+        reader.awaited = entries
+        for entry in entries:
+            entry.awaited |= reader.bit
+            self.awaited[entry] = None
 
-    def _hold(self, entry: Entry, reader: Reader) -> None:
-        if (worker := entry.home) and not entry.readers:
+    def _hold(self, keys: Iterable[bytes], reader: Reader) -> list[Entry]:
+        held, find, bit = [], self.entries.get, reader.bit
+        for key in keys:
+            if (entry := find(key)) is None:
+                entry = self.entries[key] = Entry(key, BlockId.from_key(key), self, next(self._ranks))
+            if entry.readers:
+                entry.readers |= bit
+            else:
+                entry.readers = bit
+                self._take_up(entry)
+            held.append(entry)
+        return held
+
+    def _release(self, entries: Iterable[Entry], reader: Reader) -> None:
+        bit = reader.bit
+        for entry in entries:
+            if entry.readers & bit:
+                entry.readers ^= bit
+                entry.releases += 1
+                if not entry.readers:
+                    self._put_down(entry)
+
+    def _take_up(self, entry: Entry) -> None:
+        """Its first reader has come."""
+        if worker := entry.home:
             worker.held[entry] = worker.cached.pop(entry)
             worker.cached_bytes -= entry.size
             worker.held_bytes += entry.size
-        entry.readers.add(reader)
         self.requeue(entry)
 
-    def _release(self, entry: Entry, reader: Reader) -> None:
-        entry.readers.remove(reader)
-        entry.releases += 1
-        if entry.readers:
-            return
+    def _put_down(self, entry: Entry) -> None:
+        """Its last reader has gone."""
         if (worker := entry.home) and worker.usable and self.policy.keep(entry.releases):
             worker.cached[entry] = worker.held.pop(entry)
             worker.held_bytes -= entry.size
@@ -222,11 +250,10 @@ class Ledger:
         else:
             self.evict(entry)
 
-    def _account(self, entry: Entry, report: pb.Report, turnaround: float) -> None:
+    def _account(self, entry: Entry, report: pb.Report) -> None:
         totals, outcome = self._totals, report.outcome
         if outcome.rows:
             self.mean_size += (outcome.bytes - self.mean_size) / (8 if self.mean_size else 1)
-        self.pace.add(report.seconds, turnaround)
         if outcome.last:
             self.positions.pop(entry.block[:4], None)
         stages = self.dataset.record.description.scans[entry.block.scan].stages

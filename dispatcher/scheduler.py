@@ -5,7 +5,8 @@ pushes out whatever it must, those in use last, so a full store cannot deadlock.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 
 from dataset_core.blocks import count_parts
 from dataset_core.protos import service_pb2 as pb
@@ -14,7 +15,6 @@ from dispatcher.datasets import Registered
 from dispatcher.ledger import Entry, Ledger
 from dispatcher.outbox import Outbox
 
-QUEUED_SECONDS = 0.05  # of work for each executor, to hide the time that messages take
 STRAGGLER_SECONDS = 0.5
 STRAGGLER_FACTOR = 4
 FIRST_STRAGGLER_SECONDS = 10.0  # before any block has shown how long one takes
@@ -25,6 +25,8 @@ MOST_OPEN_SPLITS = 16_384
 class Scheduler:
     def __init__(self, cluster: Cluster, outbox: Outbox) -> None:
         self._cluster, self._outbox = cluster, outbox
+        self.backlog: dict[Ledger, None] = {}  # those with missing blocks, the longest unserved first
+        self._served: set[Ledger] = set()  # by the latest `fill` that served any
 
     def describe(self, dataset: Registered, now: float) -> None:
         def liveliness(slot: Slot) -> float:  # it must not queue behind a function that hangs
@@ -35,21 +37,40 @@ class Scheduler:
             dataset.describing = True
             self._order(self._cluster.start(slot, dataset, now), dataset)
 
-    def fill(self, ledgers: Iterable[Ledger], now: float) -> None:
-        """Ledgers take turns, a block at a time."""
-        turns = [self._fill(ledger, now) for ledger in ledgers if ledger.missing]
-        while turns:
-            turns = [turn for turn in turns if next(turn, False)]
+    def fill(self, now: float) -> None:
+        """Ledgers take turns, a block at a time, and the next call goes on where this one stopped.
+
+        Each may queue as deep as those served last, which could otherwise keep all queues too long for it.
+        """
+        backlog, least = self.backlog, self._cluster.least_load
+        for ledger in [ledger for ledger in backlog if not ledger.missing]:
+            del backlog[ledger]
+        shared = max((ledger.pace.depth for ledger in self._served if ledger in backlog), default=0)
+        line = deque(ledger for ledger in backlog if least < shared or least < ledger.pace.depth)
+        turns: dict[Ledger, Iterator[bool]] = {}
+        served = set()
+        while line:
+            ledger = line.popleft()
+            if least < (depth := max(shared, ledger.pace.depth)):
+                if ledger not in turns:
+                    turns[ledger] = self._fill(ledger, depth, now)
+                if next(turns[ledger], False):
+                    line.append(ledger)
+                    served.add(ledger)
+                    backlog[ledger] = backlog.pop(ledger)
+                    least = self._cluster.least_load
+        self._served = served or {ledger for ledger in self._served if ledger in backlog}
 
     def race_stragglers(self, ledger: Ledger, now: float) -> None:
         """Starts a block that holds up a reader on an idle executor as well."""
         ledger.benched = {slot: until for slot, until in ledger.benched.items() if until > now}
+        if not ledger.awaited or self._cluster.least_load:
+            return
         pace, allowed = ledger.pace, self._allowed(ledger)
         patience = max(STRAGGLER_SECONDS, STRAGGLER_FACTOR * pace.turnaround)
         patience = patience if pace.known else FIRST_STRAGGLER_SECONDS
-        for key in dict.fromkeys(key for reader in ledger.readers for key in reader.awaited):
-            entry = ledger.entries.get(key)
-            if not entry or not 0 < len(entry.attempts) < MOST_ATTEMPTS or self._scan(entry).single_reader:
+        for entry in ledger.awaited:
+            if not 0 < len(entry.attempts) < MOST_ATTEMPTS or self._scan(entry).single_reader:
                 continue
             if now - entry.attempts[-1].began > patience * len(entry.attempts):
                 running_on = {each.slot.worker for each in entry.attempts if each.slot.queue[0] is each}
@@ -98,16 +119,11 @@ class Scheduler:
             slot.worker.usable and slot not in benched and slot.worker.id not in avoided and eligible(slot.worker)
         )
 
-    def _fill(self, ledger: Ledger, now: float) -> Iterator[bool]:
-        pace = ledger.pace
-        depth = max(2, min(MOST_QUEUED, int(QUEUED_SECONDS / (pace.reading + pace.working + 1e-9))))
-        depth = depth if pace.known else 2
-        if not next(self._cluster.slots_under(depth), None):
-            return
+    def _fill(self, ledger: Ledger, depth: int, now: float) -> Iterator[bool]:
         allowed = self._allowed(ledger)
         waiting: list[Entry] = []  # for the executor that has their split open
         stalled: set[tuple[int, ...]] = set()
-        for entry in sorted(ledger.missing, key=lambda entry: (not entry.awaited, entry.rank)):
+        for entry in ledger.missing_in_order():
             if entry.block[:4] in stalled:
                 waiting.append(entry)
                 continue
@@ -127,8 +143,6 @@ class Scheduler:
             if slot:
                 self._assign(entry, slot, now)
                 yield True
-                if not next(self._cluster.slots_under(depth), None):
-                    return
         yield from self._share(ledger, waiting, allowed, now)
 
     def _share(
@@ -137,11 +151,11 @@ class Scheduler:
         """Lets idle executors read a busy split too, where catching up costs less than they would add."""
         pace, tried = ledger.pace, set()
         for entry in waiting:
+            if entry.block[:4] in tried or self._scan(entry).single_reader:
+                continue
             idle = list(filter(allowed, self._cluster.slots_under(1)))
             if not idle:
                 return
-            if entry.block[:4] in tried or self._scan(entry).single_reader:
-                continue
             owned, part = self._owners_slots(entry, allowed), entry.block.part
             at = ledger.positions.get(entry.block[:4], {})
             fitting = filter(self._fits(entry, 1), owned or idle)
@@ -154,7 +168,7 @@ class Scheduler:
                 tried.add(entry.block[:4])
 
     def _fits(self, entry: Entry, depth: int) -> Callable[[Slot], bool]:
-        size, urgent = self._estimate(entry), entry.awaited
+        size, urgent = self._estimate(entry), bool(entry.awaited)
         return lambda slot: len(slot.queue) < depth and (slot.worker.has_room(size) or (urgent and not slot.queue))
 
     def _owners_slots(self, entry: Entry, allowed: Callable[[Slot], bool]) -> list[Slot]:
@@ -199,4 +213,5 @@ class Scheduler:
         if worker.datasets.get(uid) != dataset.settled:
             orders.datasets.append(dataset.record)
             worker.datasets[uid] = dataset.settled
+        orders.linger_seconds = self._cluster.linger if len(attempt.slot.queue) > 2 else 0
         return orders.assignments.add(ticket=attempt.ticket, executor=attempt.slot.number, dataset_uid=uid)

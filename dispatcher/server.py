@@ -6,13 +6,11 @@ import math
 import os
 import secrets
 import threading
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self
 
 from dataset_core import checks, health
-from dataset_core.errors import UnavailableError
 from dataset_core.net import addresses, rpc
 from dataset_core.net.security import TLS
 from dataset_core.protos import service_pb2 as pb
@@ -21,8 +19,6 @@ from dispatcher.journal import Journal
 from dispatcher.relay import Relayer
 from dispatcher.service import Service
 from dispatcher.state import WORKER_TIMEOUT_SECONDS, State
-
-TICK_SECONDS = 0.05
 
 
 class DispatchServer:
@@ -63,10 +59,10 @@ class DispatchServer:
             health.declare_ready(server, True)
             server.grpc.start()
             stack.callback(server.stop)
-            clock = threading.Thread(target=self._keep_time, name="dataset-service-clock", daemon=True)
-            clock.start()
-            stack.callback(clock.join)
-            stack.callback(self._service.halt)
+            engine = threading.Thread(target=self._service.engine.run, name="dataset-service-engine", daemon=True)
+            engine.start()
+            stack.callback(engine.join)
+            stack.callback(self._service.engine.halt)
             local, self.url = "127.0.0.1" if host in addresses.WILDCARDS else host, None
             if http_port is not None:
                 from dispatcher.web import WebServer  # slow to import, and the local cluster does without
@@ -91,10 +87,11 @@ class DispatchServer:
     def join(self, idle_seconds: float | None = None) -> None:
         """Blocks until the server stops, or until it has had no job for `idle_seconds`."""
         limit = math.inf if idle_seconds is None else checks.seconds("idle_seconds", idle_seconds)
-        while not self._service.halted.wait(min(limit, 1)) and self._service.monitor.idle_seconds < limit:
+        engine = self._service.engine
+        while not engine.halted.wait(min(limit, 1)) and self._service.monitor.idle_seconds < limit:
             pass
-        if self._service.error:
-            raise self._service.error
+        if engine.error:
+            raise engine.error
 
     def stop(self) -> None:
         atexit.unregister(self.stop)
@@ -109,11 +106,3 @@ class DispatchServer:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
-
-    def _keep_time(self) -> None:
-        last = time.monotonic()
-        with contextlib.suppress(UnavailableError):
-            while not self._service.halted.wait(TICK_SECONDS):
-                # Time that this process spent frozen does not count against its peers.
-                passed, last = time.monotonic() - last, time.monotonic()
-                self._service.tick(min(passed, 10 * TICK_SECONDS))

@@ -1,8 +1,6 @@
-"""The gRPC shell around the state machine. Each event is applied and committed under one lock."""
+"""The gRPC shell around the state machine."""
 
 import contextlib
-import logging
-import sqlite3
 import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -15,6 +13,7 @@ from dataset_core.net import rpc
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.protos.service_pb2_grpc import DispatcherServicer
 from dispatcher import status
+from dispatcher.engine import Engine, Stream
 from dispatcher.journal import Journal
 from dispatcher.monitor import Monitor
 from dispatcher.relay import Relayer
@@ -23,59 +22,19 @@ from dispatcher.state import State
 In = TypeVar("In")
 Out = TypeVar("Out")
 
-_log = logging.getLogger("dataset_service.dispatcher")
-
 
 class Service(DispatcherServicer):
     def __init__(self, state: State, journal: Journal | None, relay: Relayer) -> None:
-        self._state, self._journal, self._relay = state, journal, relay
+        self._state, self._relay = state, relay
         self.monitor = Monitor(state)
-        self._lock = threading.Condition()
-        self._streams: dict[str, threading.Event] = {}  # the one current stream of each worker and client
-        self.halted = threading.Event()
-        self.error: DataServiceError | None = None
-
-    def halt(self) -> None:
-        """Freezes the state, so that the connections that now break are not taken for deaths."""
-        with self._lock:
-            self.halted.set()
-            self._lock.notify_all()
-            for wake in self._streams.values():
-                wake.set()
-
-    @contextlib.contextmanager
-    def event(self) -> Iterator[State]:
-        """Nothing that the event causes is sent before its records are committed."""
-        with self._lock:
-            self._check_running()
-            yield self._state
-            self._state.schedule()
-            outbox = self._state.outbox
-            try:
-                if self._journal and outbox.records:
-                    self._journal.commit(outbox.records)
-            except sqlite3.Error as error:
-                self.error = UnavailableError(f"the dispatcher cannot write its state and has stopped: {error}")
-                _log.error("%s", self.error)
-                self.halt()
-                self._check_running()
-            outbox.records.clear()
-            while outbox.touched:
-                if wake := self._streams.get(outbox.touched.pop()):
-                    wake.set()
-            self._lock.notify_all()
+        self.engine = Engine(state, journal, self._tick)
+        self._lock, self.event = self.engine.lock, self.engine.event
 
     def wait_for(self, condition: Callable[[pb.Status], object], timeout: float) -> pb.Status:
         with self._lock:
             if not self._lock.wait_for(lambda: condition(self._snapshot()), timeout):
                 raise DeadlineError(f"after {timeout:g} s the status is still\n{self._snapshot()}")
             return self._snapshot()
-
-    def tick(self, seconds: float) -> None:
-        with self.event() as state:
-            state.tick(state.now + seconds)
-            self.monitor.tick()
-        self._relay.keep(state.cluster.workers)
 
     def overview(self) -> report.Report:
         """The status as plain values, with the history of its rates."""
@@ -90,9 +49,9 @@ class Service(DispatcherServicer):
     def _snapshot(self) -> pb.Status:
         return status.snapshot(self._state, self.monitor)
 
-    def _check_running(self) -> None:
-        if self.halted.is_set():
-            raise UnavailableError("it is stopping")
+    def _tick(self) -> None:
+        self.monitor.tick()
+        self._relay.keep(self._state.cluster.workers)
 
     @contextlib.contextmanager
     def _call(self, context: grpc.ServicerContext) -> Iterator[None]:
@@ -104,9 +63,7 @@ class Service(DispatcherServicer):
             rpc.refuse(context, error)
 
     def _await(self, done: Callable[[], object], context: grpc.ServicerContext, seconds: float | None) -> None:
-        with self._lock:
-            self._lock.wait_for(lambda: done() or self.halted.is_set() or not context.is_active(), seconds)
-            self._check_running()
+        self.engine.wait(lambda: done() or not context.is_active(), seconds)
 
     def RegisterDataset(self, request: pb.Dataset, context: grpc.ServicerContext) -> pb.Empty:
         with self._call(context), self.event() as state:
@@ -166,17 +123,15 @@ class Service(DispatcherServicer):
             self.monitor.worker_said(hello, message)
             state.worker_said(hello.id, message)
 
+        stream = Stream(
+            hello.id,
+            hear,
+            take=lambda: state.outbox.orders.pop(hello.id, None),
+            is_member=lambda: hello.id in state.cluster.workers,
+            lose=lambda: state.worker_left(hello.id, "its connection closed"),
+        )
         with self._call(context):
-            yield from self._converse(
-                hello.id,
-                request_iterator,
-                context,
-                join=lambda: state.worker_joined(hello),
-                hear=hear,
-                take=lambda: state.outbox.orders.pop(hello.id, None),
-                is_member=lambda: hello.id in state.cluster.workers,
-                lose=lambda: state.worker_left(hello.id, "its connection closed"),
-            )
+            yield from self._converse(stream, request_iterator, lambda: state.worker_joined(hello))
 
     def Read(
         self, request_iterator: Iterator[pb.ClientMessage], context: grpc.ServicerContext
@@ -189,64 +144,29 @@ class Service(DispatcherServicer):
             self.monitor.client_said(opening.client, message)
             state.client_said(opening.client, message)
 
+        stream = Stream(
+            opening.client,
+            hear,
+            take=lambda: state.take_update(opening.client),
+            is_member=lambda: opening.client in state.clients,
+            lose=lambda: state.client_lost(opening.client),
+        )
         with self._call(context):
-            yield from self._converse(
-                opening.client,
-                request_iterator,
-                context,
-                join=lambda: state.client_opened(opening),
-                hear=hear,
-                take=lambda: state.take_update(opening.client),
-                is_member=lambda: opening.client in state.clients,
-                lose=lambda: state.client_lost(opening.client),
-            )
+            yield from self._converse(stream, request_iterator, lambda: state.client_opened(opening))
 
-    def _converse(
-        self,
-        peer: str,
-        incoming: Iterator[In],
-        context: grpc.ServicerContext,
-        *,
-        join: Callable[[], None],
-        hear: Callable[[In], None],
-        take: Callable[[], Out | None],
-        is_member: Callable[[], bool],
-        lose: Callable[[], None],
-    ) -> Iterator[Out]:
+    def _converse(self, stream: Stream[In, Out], incoming: Iterator[In], join: Callable[[], None]) -> Iterator[Out]:
         """Runs one peer's stream: this thread sends its mail while another listens to it."""
-        wake = threading.Event()
-
-        def is_current() -> bool:
-            return self._streams.get(peer) is wake
 
         def listen() -> None:
-            with contextlib.suppress(UnavailableError):
-                try:
-                    with contextlib.suppress(grpc.RpcError):
-                        for message in incoming:
-                            with self.event():
-                                if is_current():
-                                    hear(message)
-                finally:
-                    with self.event():
-                        if is_current():
-                            del self._streams[peer]
-                            lose()
-                        wake.set()
+            try:
+                with contextlib.suppress(grpc.RpcError):
+                    for message in incoming:
+                        self.engine.post(stream, message)
+            finally:
+                self.engine.post(stream, None)
 
-        with self.event():
-            join()
-            if replaced := self._streams.get(peer):
-                replaced.set()
-            self._streams[peer] = wake
+        self.engine.open(stream, join)
         threading.Thread(target=listen, name="dataset-service-listener", daemon=True).start()
-        while True:
-            wake.wait()
-            with self._lock:
-                wake.clear()
-                self._check_running()
-                if not (is_current() and is_member()):
-                    return
-                message = take()
-            if message is not None:
-                yield message
+        while (message := stream.mail.get()) is not None:
+            yield message
+        self.engine.check_running()

@@ -23,6 +23,7 @@ from dispatcher.datasets import Datasets, Registered
 from dispatcher.gathering import Gatherings
 from dispatcher.jobs import Client, Job
 from dispatcher.ledger import Entry, Ledger
+from dispatcher.news import News
 from dispatcher.outbox import Outbox
 from dispatcher.scheduler import Scheduler
 
@@ -51,6 +52,7 @@ class State:
         self._roster = placement.Seats(worker_addresses)
         self._has_roster = bool(worker_addresses)
         self._scheduler = Scheduler(self.cluster, self.outbox)
+        self._news = News(self.cluster, self.outbox)
         self._worker_timeout = worker_timeout
         self._swept = 0.0
 
@@ -72,10 +74,10 @@ class State:
         self.outbox.records.clear()
 
     def schedule(self) -> None:
-        """Hands out work. The shell calls it after each event."""
+        """Hands out work. The shell calls it after each batch of events."""
         for dataset in self.datasets.unsettled:
             self._scheduler.describe(dataset, self.now)
-        self._scheduler.fill(self._ledgers(), self.now)
+        self._scheduler.fill(self.now)
 
     def tick(self, now: float) -> None:
         self.now = now
@@ -93,7 +95,7 @@ class State:
     # ---- Workers
 
     def worker_joined(self, info: pb.WorkerInfo) -> None:
-        self.cluster.add(info, self.now)
+        self._news.worker_joined(self.cluster.add(info, self.now), self.clients.values())
         self.outbox.to_worker(info.id)  # the first orders tell it that it is registered
         _log.info("Worker %s joined with %d executors", info.address, info.executors)
         self._workers_changed()
@@ -101,7 +103,7 @@ class State:
     def worker_said(self, worker_id: str, message: pb.WorkerMessage) -> None:
         if (worker := self.cluster.workers.get(worker_id)) is None:
             return
-        worker.heard = self.now
+        worker.longest_silence, worker.heard = max(worker.longest_silence, self.now - worker.heard), self.now
         if message.draining and not worker.draining:
             self.cluster.retire(worker)
             for entry in list(worker.cached):
@@ -124,6 +126,7 @@ class State:
             entry.ledger.evict(entry)
         self.outbox.to_worker(worker_id)  # wakes its stream, which then ends
         del self.outbox.orders[worker_id]
+        self._news.worker_left(worker, self.clients.values())
         self._workers_changed()
 
     def _finish(self, attempt: Attempt, report: pb.Report) -> None:
@@ -138,7 +141,7 @@ class State:
         elif attempt in subject.attempts:  # else it was dropped, and the worker has been told
             subject.attempts.remove(attempt)
             if report.HasField("outcome"):
-                subject.ledger.complete(subject, attempt, report, self.now)
+                subject.ledger.complete(subject, attempt, report, self.now, self.cluster.linger)
                 self._scheduler.trim(worker, subject)
             elif failure := self._failure(subject, report, worker):
                 subject.ledger.fail(subject, failure)
@@ -169,18 +172,14 @@ class State:
             job.answer_waiting()
         for ledger in self._ledgers():
             self._scheduler.move_from_unreachable(ledger)
-        for client in self.clients.values():
-            self._send_workers(client)
 
     # ---- Clients
 
     def client_opened(self, request: pb.Open) -> None:
         client = self.clients.get(request.client) or self._admit(request)
         client.absent_until = None
-        for reading in client.readings.values():  # what was sent on its last stream may be lost
-            reading.ledger.retell(reading.reader)
-        self.outbox.to_client(client.id).job_uid = client.job.uid
-        self._send_workers(client)
+        self.outbox.to_client(client.id).MergeFrom(pb.ClientUpdate(job_uid=client.job.uid, share=client.job.share))
+        self._news.all_workers(client)
         client.job.answer_waiting()
 
     def client_said(self, client_id: str, message: pb.ClientMessage) -> None:
@@ -199,7 +198,7 @@ class State:
                 self._scheduler.move_from_unreachable(reading.ledger)
         if message.refresh:
             client.job.totals.refreshes += 1
-            self._send_workers(client)
+            self._news.all_workers(client)
         if message.bye:
             self._remove_client(client)
 
@@ -208,17 +207,7 @@ class State:
             client.absent_until = self.now + RECONNECT_SECONDS
 
     def take_update(self, client_id: str) -> pb.ClientUpdate | None:
-        update, client = self.outbox.updates.pop(client_id, None), self.clients.get(client_id)
-        if update and client and client.needs_workers:
-            client.needs_workers = False
-            eligible = placement.eligibility(client.job.settings, client.zone)
-            update.workers.SetInParent()
-            update.workers.workers.extend(worker.info for worker in self.cluster.workers.values() if eligible(worker))
-        return update
-
-    def _send_workers(self, client: Client) -> None:
-        client.needs_workers = True
-        self.outbox.to_client(client.id)
+        return self._news.take(client) if (client := self.clients.get(client_id)) else None
 
     def _admit(self, request: pb.Open) -> Client:
         name, settings = request.job_name, request.settings
@@ -237,13 +226,15 @@ class State:
             raise LimitError(f"the dispatcher has its limit of {limits.OPEN_JOBS} open jobs; close unused datasets")
         else:
             job = self._new_job(request.client, name, dataset, settings)
+            self._news.share_out(self.jobs.values())
         zone = placement.zone_of(settings, request.host, not name, self.cluster.workers.values())
         client = job.clients[request.client] = self.clients[request.client] = Client(request.client, job, zone)
         self._store(job)
         return client
 
     def _new_job(self, uid: str, name: str, dataset: Registered, settings: pb.JobSettings) -> Job:
-        job = self.jobs[name or uid] = Job(uid, name, dataset, settings, self.cluster, self._roster, self.outbox)
+        job = Job(uid, name, dataset, settings, self.cluster, self._roster, self.outbox, self._scheduler.backlog)
+        self.jobs[name or uid] = job
         return job
 
     def _abort(self, ledger: Ledger, client: Client, number: int) -> None:
@@ -290,6 +281,7 @@ class State:
     def _sweep(self) -> None:
         for job in self.jobs.values():
             job.answer_waiting()
+        self._news.share_out(self.jobs.values())
         active = self.datasets.sweep({job.dataset for job in self.jobs.values()}, self.now)
         for attempt in self.cluster.attempts.values():
             # Nobody waits for this description any more, and its function may never return.

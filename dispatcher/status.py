@@ -18,6 +18,7 @@ def snapshot(state: State, monitor: Monitor) -> pb.Status:
             running=sum(bool(slot.queue) for slot in worker.slots),
             draining=worker.draining,
             busy=monitor.busy(worker),
+            longest_silence=worker.longest_silence,
         )
     return status
 

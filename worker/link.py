@@ -19,6 +19,11 @@ LINGER_SECONDS = 0.01  # a report waits this long for company while its executor
 _log = logging.getLogger("dataset_service.worker")
 
 
+def linger_after(orders: pb.Orders, before: float) -> float:
+    """A dispatcher with many workers asks for more, as it pays for each message."""
+    return max(LINGER_SECONDS, orders.linger_seconds) if orders.assignments else before
+
+
 class Link:
     """Registers under a new id after every break, for as long as it takes."""
 
@@ -27,7 +32,7 @@ class Link:
         self._channel = credentials.channel(address)
         self._changed = threading.Condition()
         self._reports: list[pb.Report] = []
-        self._due = 0.0
+        self._due, self._linger = 0.0, LINGER_SECONDS
         self._stream = 0
         self._draining = self._closed = False
         self._thread: threading.Thread | None = None
@@ -43,7 +48,7 @@ class Link:
     def report(self, report: pb.Report, urgent: bool) -> None:
         with self._changed:
             self._reports.append(report)
-            self._send_within(0 if urgent else LINGER_SECONDS)
+            self._send_within(0 if urgent else self._linger)
 
     def drain(self) -> None:
         with self._changed:
@@ -83,6 +88,7 @@ class Link:
                 for orders in stub.Work(self._outgoing(info, self._stream), metadata=self._credentials.metadata):
                     self.registered.set()
                     self.error, pause = None, 0.02
+                    self._linger = linger_after(orders, self._linger)
                     obey(orders)
                 error: DataServiceError = UnavailableError(f"{self._peer} (it dropped this worker)")
             except grpc.RpcError as failure:

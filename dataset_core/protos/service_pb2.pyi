@@ -392,7 +392,9 @@ global___ClientMessage = ClientMessage
 
 @typing.final
 class Demand(google.protobuf.message.Message):
-    """All that one iterator needs. Each replaces the last, so repeating one is harmless."""
+    """What one iterator needs. Its wanted blocks are told as changes, and the rest replaces the last demand.
+    Sending one twice in a row is harmless.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -416,6 +418,8 @@ class Demand(google.protobuf.message.Message):
     EPOCH_FIELD_NUMBER: builtins.int
     CUTS_FIELD_NUMBER: builtins.int
     WANTED_FIELD_NUMBER: builtins.int
+    RELEASED_FIELD_NUMBER: builtins.int
+    WHOLE_FIELD_NUMBER: builtins.int
     IN_USE_FIELD_NUMBER: builtins.int
     AWAITED_FIELD_NUMBER: builtins.int
     UNREACHABLE_FIELD_NUMBER: builtins.int
@@ -426,19 +430,27 @@ class Demand(google.protobuf.message.Message):
     STATS_FIELD_NUMBER: builtins.int
     reader: builtins.int
     epoch: builtins.int
-    in_use: builtins.int
-    """how many of them are in use or awaited"""
+    whole: builtins.bool
+    """`wanted` is all that it wants, and it has to be told of them all"""
     closed: builtins.bool
     round_wanted: builtins.int
     @property
     def cuts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Cut]: ...
     @property
     def wanted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """block keys, soonest first"""
+        """keys of the blocks that it now wants too, soonest first"""
+
+    @property
+    def released(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """and of those that it wants no more"""
+
+    @property
+    def in_use(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """the wanted blocks that it is reading or awaits"""
 
     @property
     def awaited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """those that hold the reader up"""
+        """those that hold it up"""
 
     @property
     def unreachable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
@@ -457,7 +469,9 @@ class Demand(google.protobuf.message.Message):
         epoch: builtins.int = ...,
         cuts: collections.abc.Iterable[global___Cut] | None = ...,
         wanted: collections.abc.Iterable[builtins.bytes] | None = ...,
-        in_use: builtins.int = ...,
+        released: collections.abc.Iterable[builtins.bytes] | None = ...,
+        whole: builtins.bool = ...,
+        in_use: collections.abc.Iterable[builtins.bytes] | None = ...,
         awaited: collections.abc.Iterable[builtins.bytes] | None = ...,
         unreachable: collections.abc.Iterable[builtins.str] | None = ...,
         closed: builtins.bool = ...,
@@ -467,7 +481,7 @@ class Demand(google.protobuf.message.Message):
         stats: global___ReaderStats | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_round_wanted", b"_round_wanted", "lease", b"lease", "round_wanted", b"round_wanted", "stats", b"stats"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_round_wanted", b"_round_wanted", "awaited", b"awaited", "closed", b"closed", "cuts", b"cuts", "epoch", b"epoch", "in_use", b"in_use", "lease", b"lease", "reader", b"reader", "round_wanted", b"round_wanted", "rounds", b"rounds", "stats", b"stats", "unreachable", b"unreachable", "wanted", b"wanted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_round_wanted", b"_round_wanted", "awaited", b"awaited", "closed", b"closed", "cuts", b"cuts", "epoch", b"epoch", "in_use", b"in_use", "lease", b"lease", "reader", b"reader", "released", b"released", "round_wanted", b"round_wanted", "rounds", b"rounds", "stats", b"stats", "unreachable", b"unreachable", "wanted", b"wanted", "whole", b"whole"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_round_wanted", b"_round_wanted"]) -> typing.Literal["round_wanted"] | None: ...
 
 global___Demand = Demand
@@ -667,6 +681,22 @@ class Location(google.protobuf.message.Message):
 global___Location = Location
 
 @typing.final
+class Locations(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LOCATIONS_FIELD_NUMBER: builtins.int
+    @property
+    def locations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Location]: ...
+    def __init__(
+        self,
+        *,
+        locations: collections.abc.Iterable[global___Location] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["locations", b"locations"]) -> None: ...
+
+global___Locations = Locations
+
+@typing.final
 class ReaderUpdate(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -691,9 +721,9 @@ class ReaderUpdate(google.protobuf.message.Message):
     ROUNDS_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     CLOSED_FIELD_NUMBER: builtins.int
+    locations: builtins.bytes
+    """a Locations message, so that a block is serialised once for all its readers"""
     closed: builtins.bool
-    @property
-    def locations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Location]: ...
     @property
     def lease(self) -> global___Lease: ...
     @property
@@ -703,7 +733,7 @@ class ReaderUpdate(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        locations: collections.abc.Iterable[global___Location] | None = ...,
+        locations: builtins.bytes = ...,
         lease: global___Lease | None = ...,
         rounds: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
         failure: global___Failure | None = ...,
@@ -716,17 +746,27 @@ global___ReaderUpdate = ReaderUpdate
 
 @typing.final
 class WorkerList(google.protobuf.message.Message):
+    """Changes to the workers that a client may read."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WORKERS_FIELD_NUMBER: builtins.int
+    LEFT_FIELD_NUMBER: builtins.int
+    WHOLE_FIELD_NUMBER: builtins.int
+    whole: builtins.bool
+    """`workers` is all of them"""
     @property
     def workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerInfo]: ...
+    @property
+    def left(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
         workers: collections.abc.Iterable[global___WorkerInfo] | None = ...,
+        left: collections.abc.Iterable[builtins.str] | None = ...,
+        whole: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["left", b"left", "whole", b"whole", "workers", b"workers"]) -> None: ...
 
 global___WorkerList = WorkerList
 
@@ -756,11 +796,12 @@ class ClientUpdate(google.protobuf.message.Message):
     WORKERS_FIELD_NUMBER: builtins.int
     READERS_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
     job_uid: builtins.str
+    share: builtins.int
+    """how many executors to ask ahead for; 0 for all of them"""
     @property
-    def workers(self) -> global___WorkerList:
-        """those that this client may read"""
-
+    def workers(self) -> global___WorkerList: ...
     @property
     def readers(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___ReaderUpdate]: ...
     @property
@@ -772,9 +813,11 @@ class ClientUpdate(google.protobuf.message.Message):
         workers: global___WorkerList | None = ...,
         readers: collections.abc.Mapping[builtins.int, global___ReaderUpdate] | None = ...,
         failure: global___Failure | None = ...,
+        share: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure", "workers", b"workers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "job_uid", b"job_uid", "readers", b"readers", "workers", b"workers"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_share", b"_share", "failure", b"failure", "share", b"share", "workers", b"workers"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_share", b"_share", "failure", b"failure", "job_uid", b"job_uid", "readers", b"readers", "share", b"share", "workers", b"workers"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_share", b"_share"]) -> typing.Literal["share"] | None: ...
 
 global___ClientUpdate = ClientUpdate
 
@@ -927,6 +970,9 @@ class Orders(google.protobuf.message.Message):
     DROP_FIELD_NUMBER: builtins.int
     ABORT_FIELD_NUMBER: builtins.int
     FORGET_FIELD_NUMBER: builtins.int
+    LINGER_SECONDS_FIELD_NUMBER: builtins.int
+    linger_seconds: builtins.float
+    """with assignments: the queues are deep enough for reports to wait this long"""
     @property
     def datasets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Dataset]: ...
     @property
@@ -951,8 +997,9 @@ class Orders(google.protobuf.message.Message):
         drop: collections.abc.Iterable[builtins.int] | None = ...,
         abort: collections.abc.Iterable[builtins.int] | None = ...,
         forget: collections.abc.Iterable[builtins.str] | None = ...,
+        linger_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["abort", b"abort", "assignments", b"assignments", "datasets", b"datasets", "drop", b"drop", "forget", b"forget"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abort", b"abort", "assignments", b"assignments", "datasets", b"datasets", "drop", b"drop", "forget", b"forget", "linger_seconds", b"linger_seconds"]) -> None: ...
 
 global___Orders = Orders
 
@@ -1431,11 +1478,14 @@ class WorkerStatus(google.protobuf.message.Message):
     RUNNING_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
     BUSY_FIELD_NUMBER: builtins.int
+    LONGEST_SILENCE_FIELD_NUMBER: builtins.int
     stored_bytes: builtins.int
     running: builtins.int
     draining: builtins.bool
     busy: builtins.float
     """share of its executors, lately"""
+    longest_silence: builtins.float
+    """in seconds, between two of its messages as the dispatcher heard them"""
     @property
     def info(self) -> global___WorkerInfo: ...
     def __init__(
@@ -1446,8 +1496,9 @@ class WorkerStatus(google.protobuf.message.Message):
         running: builtins.int = ...,
         draining: builtins.bool = ...,
         busy: builtins.float = ...,
+        longest_silence: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["busy", b"busy", "draining", b"draining", "info", b"info", "running", b"running", "stored_bytes", b"stored_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy", b"busy", "draining", b"draining", "info", b"info", "longest_silence", b"longest_silence", "running", b"running", "stored_bytes", b"stored_bytes"]) -> None: ...
 
 global___WorkerStatus = WorkerStatus

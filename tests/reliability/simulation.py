@@ -10,10 +10,11 @@ import collections
 import logging
 import random
 import sys
+from unittest import mock
 
 import numpy as np
 
-from dataset_client.follower import Follower
+from dataset_client.follower import PLANNED_PER_DEMAND, Follower, workers_after
 from dataset_client.reading import Reading
 from dataset_core.blocks import BlockId, part_rows
 from dataset_core.errors import ConflictError, NotFoundError, UnavailableError
@@ -109,7 +110,8 @@ class Worker:
             self.disconnect()
             self.id = f"worker {world.events}"
             return state.worker_joined(pb.WorkerInfo(id=self.id, executors=self.executors, store_bytes=self.budget))
-        if orders := state.outbox.orders.pop(self.id, None):
+        if self.id in world.due and (orders := state.outbox.orders.pop(self.id, None)):
+            world.due.remove(self.id)
             self.inbox.append(orders)
         while self.inbox and world.rng.random() < 0.7:
             self.obey(self.inbox.popleft())
@@ -144,7 +146,7 @@ class Consumer:
         self.opening = pb.Open(client=f"client {len(world.everyone)}", dataset_uid="dataset", job_name=world.job_name)
         self.opening.settings.CopyFrom(world.settings)
         world.everyone.append(self)
-        self.workers, self.hidden = {}, set()
+        self.workers, self.hidden, self.share = {}, set(), 0
         self.follower = Follower(
             1, Reading(world.data.outline, [world.data.scan], deal, 0, start, lease_group=group), self
         )
@@ -155,6 +157,7 @@ class Consumer:
 
     def disconnect(self):
         self.connected, self.dirty, self.inbox, self.outbox = False, True, collections.deque(), collections.deque()
+        self.follower.start_over()
 
     def changed(self, follower):
         self.dirty = True
@@ -177,15 +180,21 @@ class Consumer:
             message = self.outbox.popleft()
             for _ in range(self.world.copies()):
                 state.client_said(name, message)
-        if update := state.take_update(name):
+        if not self.outbox and name in state.clients and (reading := state.clients[name].readings.get(1)):
+            held = {key for key, entry in reading.ledger.entries.items() if entry.readers & reading.reader.bit}
+            assert held == self.follower._wanted
+        if name in self.world.due and (update := state.take_update(name)):
+            self.world.due.remove(name)
             self.inbox.extend([update] * self.world.copies())
         while self.inbox and rng.random() < 0.7:
             update = self.inbox.popleft()
             self.opening.job_uid = update.job_uid or self.opening.job_uid
             if update.HasField("workers"):
-                self.workers, self.dirty = {worker.id: worker for worker in update.workers.workers}, True
+                self.workers, self.dirty = workers_after(self.workers, update.workers), True
             self.follower.hear(update.readers[1])
             assert self.follower.error is None
+        if name in state.clients and not self.inbox and name not in state.outbox.updates:
+            assert self.workers.keys() == state.cluster.workers.keys()
 
     def connect(self):
         try:
@@ -265,6 +274,7 @@ class Consumer:
 class World:
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
+        self.planned_per_demand = rng.choice([1, 4, PLANNED_PER_DEMAND])
         self.data = Data(rng)
         self.stream = self.data.stream()
         self.mode = rng.choice(["private", "coordinated", "shared", "cache"])
@@ -276,7 +286,7 @@ class World:
             cross_trainer_cache=self.mode == "cache",
         )
         self.durable = self.mode in ("shared", "cache") or rng.random() < 0.5
-        self.state, self.records = State(1), {}
+        self.state, self.records, self.due = State(1), {}, set()
         self.events, self.faults, self.repeats_allowed = 0, rng.randint(0, 12), False
         self.workers = [Worker(self) for _ in range(rng.randint(1, 3))]
         self.everyone, self.seen, self.positions = [], collections.Counter(), {}
@@ -326,6 +336,7 @@ class World:
         self.records.update(self.state.outbox.records if self.durable else {})
         self.records = {key: value for key, value in self.records.items() if value is not None}
         self.state.outbox.records.clear()
+        self.due.update(self.state.outbox.due(self.events / 2000))  # often too soon for all the mail that can wait
 
     def fault(self):
         rng, state = self.rng, self.state
@@ -389,10 +400,13 @@ class World:
 def check_ledgers(state):
     stored = set()
     for ledger in state._ledgers():
+        assert ledger.entries.keys() >= {entry.key for entry in ledger.awaited}
+        assert ledger in state._scheduler.backlog or not ledger.missing
         for entry in ledger.entries.values():
-            assert entry.readers == {reader for reader in ledger.readers if entry.key in reader.wanted}
+            assert not entry.readers & ~sum(reader.bit for reader in ledger.readers)
+            assert not entry.awaited & ~entry.readers and bool(entry.awaited) == (entry in ledger.awaited)
             assert entry.readers or entry.home
-            assert bool(entry.location) + bool(entry.attempts) + (entry in ledger.missing) == 1
+            assert bool(entry.notice) + bool(entry.attempts) + (entry in ledger.missing) == 1
             if entry.home:
                 assert entry.home.alive and entry in (entry.home.held if entry.readers else entry.home.cached)
                 stored.add(entry)
@@ -406,7 +420,9 @@ def check_ledgers(state):
 def simulate(seeds):
     for seed in seeds:
         try:
-            World(seed).run()
+            world = World(seed)
+            with mock.patch("dataset_client.follower.PLANNED_PER_DEMAND", world.planned_per_demand):
+                world.run()
         except Exception as error:
             error.add_note(f"in the schedule with seed {seed}")
             raise
