@@ -4,6 +4,7 @@ import contextlib
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Iterable, Sequence
 from typing import Self
 
@@ -12,23 +13,40 @@ from dataset_core.protos import service_pb2 as pb
 
 
 class Servers:
-    def __init__(self, workers: int, *worker_flags: str, roster: bool = False) -> None:
+    """A `*_prefix` is a command that runs the server, such as one that enters a namespace."""
+
+    def __init__(
+        self,
+        workers: int,
+        *worker_flags: str,
+        roster: bool = False,
+        dispatcher_flags: Sequence[str] = (),
+        dispatcher_prefix: Sequence[str] = (),
+        worker_prefix: Sequence[str] = (),
+    ) -> None:
         self._stack = contextlib.ExitStack()
         flags = ["--worker-addresses", ",".join(["127.0.0.1"] * workers)] if roster else []
-        self.dispatcher = self._start("dispatcher", "--port=0", *flags)
+        self.dispatcher = self._start(dispatcher_prefix, "dispatcher", "--port=0", *flags, *dispatcher_flags)
         assert self.dispatcher.stdout is not None
         self.target = self.dispatcher.stdout.readline().split()[-1]
-        self.workers = [self._start("worker", f"--dispatcher={self.target}", *worker_flags) for _ in range(workers)]
+        flags = [f"--dispatcher={self.target}", *worker_flags]
+        self.workers = [self._start(worker_prefix, "worker", *flags) for _ in range(workers)]
         self._connection = self._stack.enter_context(connect(self.target))
-        while len(self.status().workers) < workers:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                raise RuntimeError(f"a worker exited with status {self.workers[-1].wait(0.05)}")
+        if workers:
+            self.await_workers(workers, self.workers[-1])
 
     def status(self) -> pb.Status:
         return self._connection.status()
 
-    def _start(self, module: str, *flags: str) -> "subprocess.Popen[str]":
-        line = [sys.executable, "-m", module, "--log-level=error", "--exit-with-stdin", *flags]
+    def await_workers(self, count: int, process: "subprocess.Popen[str]") -> None:
+        """Fails if `process`, which is to bring some of them, exits first."""
+        while len(self.status().workers) < count:
+            if process.poll() is not None:
+                raise RuntimeError(f"a worker exited with status {process.returncode}")
+            time.sleep(0.05)
+
+    def _start(self, prefix: Sequence[str], module: str, *flags: str) -> "subprocess.Popen[str]":
+        line = [*prefix, sys.executable, "-m", module, "--log-level=error", "--exit-with-stdin", *flags]
         process = subprocess.Popen(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self._stack.enter_context(process)
         self._stack.callback(process.kill)

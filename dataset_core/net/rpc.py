@@ -45,6 +45,18 @@ _OPTIONS = [
 ]
 
 
+def channel_options() -> list[tuple[str, Any]]:
+    return [
+        *_OPTIONS,
+        ("grpc.enable_http_proxy", int(os.environ.get("DATASET_SERVICE_USE_PROXY") == "1")),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 500),
+        # Otherwise a new channel inherits the back-off of an old one to the same address.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_retries", 0),
+    ]
+
+
 @dataclass(frozen=True)
 class Credentials:
     token: str = field(repr=False)
@@ -61,15 +73,7 @@ class Credentials:
         return (("authorization", f"Bearer {self.token}"),)
 
     def channel(self, address: str) -> grpc.Channel:
-        options: list[tuple[str, Any]] = [
-            *_OPTIONS,
-            ("grpc.enable_http_proxy", int(os.environ.get("DATASET_SERVICE_USE_PROXY") == "1")),
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            ("grpc.max_reconnect_backoff_ms", 500),
-            # Otherwise a new channel inherits the back-off of an old one to the same address.
-            ("grpc.use_local_subchannel_pool", 1),
-            ("grpc.enable_retries", 0),
-        ]
+        options = channel_options()
         if self.tls is None:
             return grpc.insecure_channel(address, options)
         if self.tls.server_name:
