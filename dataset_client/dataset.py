@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
@@ -160,15 +160,19 @@ class DataServiceDataset:
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that the latest iterator delivered, as plain JSON values."""
+        return self.bookmark()()
+
+    def bookmark(self) -> Callable[[], dict[str, Any]]:
+        """A function that gives what `state_dict` would give now. Making one is cheap enough for every batch."""
         attachment, latest = self._resumable(), self._latest
         if self._loaded or not latest or latest.finished:
             position = self._loaded or Position(self.iteration_counter.value, attachment.cuts, None)
-            return checkpoint.save(attachment.record, position)
-        reading, leases = latest.follower.reading, latest.follower.leases
+            return lambda: checkpoint.save(attachment.record, position)
+        reading, leases, state = latest.follower.reading, latest.follower.leases, latest.position()
         if leases and not leases.contiguous:
             raise CheckpointError("consumers with this trainer id divide the stream; give each its own id")
         cuts = [scan.cut for scan in reading.scans]
-        return checkpoint.save(attachment.record, Position(reading.epoch, cuts, latest.position()))
+        return lambda: checkpoint.save(attachment.record, Position(reading.epoch, cuts, state()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iterator to start continue from that position."""

@@ -1,6 +1,5 @@
 """What the JAX and PyTorch adaptors share: batches converted ahead of the trainer, and the trainer's position."""
 
-import copy
 import itertools
 import os
 from collections import deque
@@ -19,8 +18,8 @@ from dataset_core.seeds import derive
 
 T = TypeVar("T")
 Source = Pipeline | DataServiceDataset
-# A dataset's `state_dict`, or why it has none.
-_Position = dict[str, Any] | CheckpointError
+# A dataset's `bookmark`, or why it has none.
+_Position = Callable[[], dict[str, Any]] | CheckpointError
 
 PREFETCH = 2
 
@@ -77,7 +76,7 @@ class Feed(Generic[T]):
         """The position after the last batch that the trainer took. Batches that were only prefetched come again."""
         if isinstance(self._position, CheckpointError):
             raise CheckpointError(*self._position.args)
-        return copy.deepcopy(self._position) if self._position else self.dataset.state_dict()
+        return self._position() if self._position else self.dataset.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iterator continue from that position, which any number of consumers may have saved."""
@@ -171,6 +170,6 @@ class FeedIterator(Generic[T]):
 
 def _position_of(dataset: DataServiceDataset) -> _Position:
     try:
-        return dataset.state_dict()
+        return dataset.bookmark()
     except CheckpointError as error:
         return error.with_traceback(None)

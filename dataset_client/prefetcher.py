@@ -101,10 +101,11 @@ class Prefetcher:
         self.chunk, self.steps, self._unconfirmed = slot.chunk, 0, self.follower.leases is not None
         return slot.batches
 
-    def position(self) -> State | None:
-        """After the last delivered batch."""
+    def position(self) -> Callable[[], State | None]:
+        """Gives the state after the batch that was delivered last before this call."""
         chunk, steps = (self.chunk, self.steps) if self.steps else self._before
-        return chunk.state_after(steps, self._maker.deal) if chunk else self.follower.reading.start
+        deal, start = self._maker.deal, self.follower.reading.start
+        return lambda: chunk.state_after(steps, deal) if chunk else start
 
     def close(self) -> None:
         with self._changed:
