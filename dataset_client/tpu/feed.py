@@ -140,7 +140,7 @@ def _put_struct(spec: Mapping[str, Any], share: HostShare, values: Mapping[str, 
 def _put(spec: Any, share: HostShare, values: NDArray[Any]) -> jax.Array:
     """Gives each of this host's devices its part of `values`. No host waits for another."""
 
-    def piece(index: Any) -> NDArray[Any]:
+    def piece(index: Any) -> Any:
         rows = range(spec.shape[0])[index[0]]
         start = share.local_start(rows.start, spec.shape[0])
         return values[start : start + len(rows), *index[1:]]

@@ -114,12 +114,14 @@ class ParquetSource(Source):
     def read_footer(self, file: str) -> _Footer:
         filesystem, path = self.paths.locate(file)
         with filesystem.open_input_file(path) as handle:
+            reader = pq.ParquetReader()  # `read_metadata` also indexes the columns, at half as much again
             try:
-                metadata = pq.read_metadata(handle)
+                reader.open(handle)
             except (pa.ArrowInvalid, OSError) as error:
                 if isinstance(error, OSError) and not _is_damage(error):
                     raise
                 raise SourceError(f"{file} is not Parquet, or is truncated or corrupt: {error}") from error
+            metadata = reader.metadata
             size = metadata.serialized_size + 8
             return _Footer(metadata, hashlib.sha256(handle.read_at(size, handle.size() - size)).hexdigest()[:16])
 

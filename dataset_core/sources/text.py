@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dataset_core import limits
@@ -76,6 +77,5 @@ class TextSource(StreamSource):
         return pa.schema([("text", pa.string())])
 
     def decode(self, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema) -> pa.RecordBatch:
-        data, offsets = ranges.layout(batch["line"])
-        text = as_text(ranges.gather(data, offsets[:-1], offsets[1:] - 1), split.label, row + 1)
+        text = as_text(pc.binary_slice(batch["line"], 0, -1), split.label, row + 1)
         return pa.RecordBatch.from_arrays([text], schema=schema)
