@@ -8,13 +8,15 @@ small: time to the first batch of 10,000 files, including the start of the clust
 import argparse
 import functools
 import itertools
+import mmap
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pyarrow as pa
 
@@ -49,9 +51,21 @@ def _bare_rate(core: int, read: Callable[[Path], int], folder: Path, seconds: fl
     return steady_rate(map(read, itertools.cycle(paths[core % len(paths) :: CORES])), seconds)
 
 
+def _touched(batches: Iterable[pa.RecordBatch]) -> Iterator[int]:
+    """Their lengths, after reading from every page. Batches that are views of the same buffers read them once."""
+    touched = None  # keeping it stops its address from being used again
+    for batch in batches:
+        last = batch.column(batch.num_columns - 1).buffers()[-1]
+        if touched is None or last.address != touched.address:
+            touched = last
+            for buffer in filter(None, itertools.chain.from_iterable(map(pa.Array.buffers, batch.columns))):
+                np.frombuffer(buffer, np.uint8)[:: mmap.PAGESIZE].tobytes()
+        yield len(batch)
+
+
 def _served_rate(pipeline: dc.Pipeline, batch_rows: int, seconds: float) -> float:
     with dc.distribute(pipeline.repeat().batch(batch_rows), batch_format="arrow") as dataset:
-        return steady_rate(map(len, dataset), seconds)
+        return steady_rate(_touched(dataset), seconds)
 
 
 def _tensorflow(flags: argparse.Namespace, action: str, path: Path) -> str:
