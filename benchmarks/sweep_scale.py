@@ -26,14 +26,14 @@ def _repeated(source: Path, count: int, cache: Path) -> Path:
 
 
 def _parquet(times: int, cache: Path) -> dc.Pipeline:
-    files = _repeated(min(sweep_data.folder_of("table", cache).iterdir()), 50 * times, cache)
+    files = _repeated(min(sweep_data.folder_of("table", cache).iterdir()), 30 * times, cache)
     return dc.read_parquet(files).map_batches(user.features).shuffle()
 
 
 def _json_lines(times: int, cache: Path) -> dc.Pipeline:
     write = formats_data.WRITERS["jsonl"]
     folder = formats_data.cached(cache / "sweep" / "jsonl", lambda at: write(at / "first.jsonl"))
-    return dc.read_json(_repeated(warm(folder) / "first.jsonl", 16 * times, cache), ["text"]).map(user.clean)
+    return dc.read_json(_repeated(warm(folder) / "first.jsonl", 10 * times, cache), ["text"]).map(user.clean)
 
 
 def _ids(times: int, cache: Path) -> dc.Pipeline:
@@ -49,7 +49,7 @@ PIPELINES: dict[str, Callable[[int, Path], dc.Pipeline]] = {
 
 def _epoch(name: str, times: int, cache: Path) -> tuple[int, float]:
     """The rows, and the seconds from registering the pipeline to its last batch."""
-    with dc.distribute(dc.range(64).map(dict)) as warm_up:
+    with dc.distribute(dc.range(64).map(lambda row: row)) as warm_up:
         list(warm_up)
     rows, began = 0, time.perf_counter()
     with dc.distribute(PIPELINES[name](times, cache).batch(4096)) as dataset:
