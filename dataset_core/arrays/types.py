@@ -11,6 +11,10 @@ def is_bfloat16(dtype: np.dtype[Any]) -> bool:
     return dtype.type.__name__ == "bfloat16"
 
 
+_NUMBER_CODES = ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
+_NUMBERS = {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, _NUMBER_CODES)}
+
+
 class _OwnType(pa.ExtensionType):  # type: ignore[misc]
     """Its storage type says all that there is to say about it."""
 
@@ -76,6 +80,8 @@ def fixed_shape(kind: pa.DataType) -> tuple[tuple[int, ...], pa.DataType]:
 
 def numpy_dtype(kind: pa.DataType) -> np.dtype[Any]:
     """The dtype of a scalar type; `object` where NumPy has none."""
+    if (number := _NUMBERS.get(kind.id)) is not None:
+        return number
     if isinstance(kind, BFloat16Type):
         import ml_dtypes  # it takes longer to import than all else together
 
@@ -86,11 +92,7 @@ def numpy_dtype(kind: pa.DataType) -> np.dtype[Any]:
         return np.dtype(f"timedelta64[{kind.unit}]")
     if pa.types.is_date(kind):
         return np.dtype("datetime64[D]" if pa.types.is_date32(kind) else "datetime64[ms]")
-    if pa.types.is_integer(kind):
-        return np.dtype(str(kind))
-    if pa.types.is_floating(kind):
-        return np.dtype(f"f{kind.byte_width}")
-    return np.dtype(bool if pa.types.is_boolean(kind) else object)
+    return np.dtype(object)
 
 
 def spec_of(kind: pa.DataType, leading: tuple[int | None, ...]) -> Spec:
