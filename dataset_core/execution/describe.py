@@ -18,7 +18,7 @@ from dataset_core.plan import Scan
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.sources.base import IndexedSource, Listing, Split
 from dataset_core.stages.base import BlockRun
-from dataset_core.stages.builtin import Shuffle
+from dataset_core.stages.builtin import Select, Shuffle
 
 SAMPLE_PLACES = 4
 SAMPLE_ROWS = 4  # from each place
@@ -73,7 +73,7 @@ def describe_scan(scan: Scan, chain: Chain, skip_budget: int) -> tuple[pb.ScanIn
         cut=choose_cut(scan, listing, rows, measures),
         single_reader=not scan.source.shareable,
     )
-    return info, Prepared(spans, _schemas(scan, listing.schema, passage))
+    return info, Prepared(spans, _schemas(scan, _needed(scan, listing.schema), passage))
 
 
 def check_row_size(size: float, where: str) -> None:
@@ -92,6 +92,12 @@ def _narrow(listing: Listing, scan: Scan) -> list[Span]:
             spans.append(Span(split, start, stop - start))
         offset += split.rows
     return spans
+
+
+def _needed(scan: Scan, schema: pa.Schema) -> pa.Schema:
+    """The columns to read, which are fewer if a `select` comes before any stage that looks at them."""
+    first = next((stage for stage in scan.stages if not isinstance(stage, Shuffle)), None)
+    return first.output_schema(schema) if scan.source.columnar and isinstance(first, Select) else schema
 
 
 def _schemas(scan: Scan, schema: pa.Schema, passage: Passage) -> list[pa.Schema]:

@@ -51,6 +51,7 @@ class MappedArrowSource(Source):
     """Local files. They are mapped, so batches are counted and passed over without reading them."""
 
     name = "read_arrow"
+    columnar = True
 
     paths: FileSet
     columns: tuple[str, ...] | None

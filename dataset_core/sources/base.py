@@ -46,6 +46,8 @@ class Source(abc.ABC):
     counted: ClassVar[bool] = True
     #: Whether several executors may read one split side by side, each keeping its own blocks.
     shareable: ClassVar[bool] = True
+    #: Whether `read` may be given only some of the schema's columns, and then saves the work of the others.
+    columnar: ClassVar[bool] = False
     #: The range of rows that suits a block, if each row is slow to get.
     block_rows: ClassVar[range | None] = None
 

@@ -36,6 +36,7 @@ class _Summary(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class ParquetSource(Source):
     name = "read_parquet"
+    columnar = True
 
     paths: files.FileSet
     columns: tuple[str, ...] | None

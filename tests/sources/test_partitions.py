@@ -27,6 +27,18 @@ def by_id(pipeline):
     return sorted(rows_of(pipeline), key=lambda row: row["id"])
 
 
+@pytest.mark.parametrize("names", [["x", "id"], ["shop"], ["year", "x"]])
+def test_select_reads_only_its_columns_and_keeps_the_order(names, folder, monkeypatch):
+    shuffled = dc.read_parquet(folder).shuffle()
+    expected = [{name: row[name] for name in names} for row in rows_of(shuffled)]
+    asked, read = [], pq.ParquetFile.iter_batches
+    monkeypatch.setattr(
+        pq.ParquetFile, "iter_batches", lambda *given, **options: asked.append(given[3]) or read(*given, **options)
+    )
+    assert rows_of(shuffled.select(names)) == expected
+    assert asked[-1] == [name for name in names if name in ("id", "x")]
+
+
 def test_keys_become_columns(folder):
     assert by_id(dc.read_parquet(folder)) == by_id(dc.read_parquet(dc.read_parquet(folder).files)) == ROWS
     assert rows_of(dc.read_parquet(folder, "year")) == [{"year": row["year"]} for row in ROWS]
