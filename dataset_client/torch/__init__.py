@@ -1,5 +1,10 @@
 """Feeding PyTorch, on one rank or many. See docs/pytorch.md; Lightning's callback is in `.lightning`."""
 
+try:
+    import torch  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"{error}: install dataset-service with its `torch` extra", name=error.name) from error
+
 from dataset_client.torch.dataset import IterableDataset
 from dataset_client.torch.ranks import local_cluster
 

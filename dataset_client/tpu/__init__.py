@@ -1,5 +1,10 @@
 """TensorFlow's TPU host operations on plain JAX: one code path for TPU, GPU and CPU. See docs/tpu.md."""
 
+try:
+    import jax  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"{error}: install dataset-service with its `jax` extra", name=error.name) from error
+
 from dataset_client.tpu.compilation import compile_step
 from dataset_client.tpu.compilation_result import CompilationError, CompilationResult, MemoryUse
 from dataset_client.tpu.dtypes import narrow_for_jax

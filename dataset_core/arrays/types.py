@@ -85,7 +85,8 @@ def numpy_dtype(kind: pa.DataType) -> np.dtype[Any]:
     if isinstance(kind, BFloat16Type):
         import ml_dtypes  # it takes longer to import than all else together
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     if pa.types.is_timestamp(kind):
         return np.dtype(f"datetime64[{kind.unit}]")
     if pa.types.is_duration(kind):
