@@ -26,7 +26,7 @@ class Scheduler:
     def __init__(self, cluster: Cluster, outbox: Outbox) -> None:
         self._cluster, self._outbox = cluster, outbox
         self.backlog: dict[Ledger, None] = {}  # those with missing blocks, the longest unserved first
-        self._served: set[Ledger] = set()  # by the latest `fill` that served any
+        self._served: set[Ledger] = set()  # those of them whose last turn placed a block
 
     def describe(self, dataset: Registered, now: float) -> None:
         def liveliness(slot: Slot) -> float:  # it must not queue behind a function that hangs
@@ -40,26 +40,27 @@ class Scheduler:
     def fill(self, now: float) -> None:
         """Ledgers take turns, a block at a time, and the next call goes on where this one stopped.
 
-        Each may queue as deep as those served last, which could otherwise keep all queues too long for it.
+        All queue as deep as the deepest that is being served, which could otherwise take every place for itself.
         """
         backlog, least = self.backlog, self._cluster.least_load
         for ledger in [ledger for ledger in backlog if not ledger.missing]:
             del backlog[ledger]
-        shared = max((ledger.pace.depth for ledger in self._served if ledger in backlog), default=0)
-        line = deque(ledger for ledger in backlog if least < shared or least < ledger.pace.depth)
+            self._served.discard(ledger)
+        shared = max((ledger.pace.depth for ledger in self._served), default=0)
+        line = deque(ledger for ledger in backlog if least < (shared or ledger.pace.depth))
         turns: dict[Ledger, Iterator[bool]] = {}
-        served = set()
         while line:
             ledger = line.popleft()
-            if least < (depth := max(shared, ledger.pace.depth)):
+            if least < (depth := shared or ledger.pace.depth):
                 if ledger not in turns:
                     turns[ledger] = self._fill(ledger, depth, now)
                 if next(turns[ledger], False):
                     line.append(ledger)
-                    served.add(ledger)
+                    self._served.add(ledger)
                     backlog[ledger] = backlog.pop(ledger)
                     least = self._cluster.least_load
-        self._served = served or {ledger for ledger in self._served if ledger in backlog}
+                else:
+                    self._served.discard(ledger)
 
     def race_stragglers(self, ledger: Ledger, now: float) -> None:
         """Starts a block that holds up a reader on an idle executor as well."""
