@@ -8,7 +8,7 @@ from dataset_core.order.chunks import Chunker
 from dataset_core.protos import service_pb2 as pb
 
 BLOCKS_PER_EXECUTOR = 8
-BYTES_PER_EXECUTOR = 64 * MIB
+BYTES_PER_EXECUTOR = 256 * MIB
 SMALL_BLOCKS = 64  # are wanted ahead as long as together they hold under SMALL_BYTES
 SMALL_BYTES = 16 * MIB
 MOST_BLOCKS = 16_384
