@@ -24,8 +24,8 @@ PROBLEM_CHARACTERS = 2000
 class Series:
     """The latest readings of counters that only grow."""
 
-    def __init__(self, now: float) -> None:
-        self._samples = deque([(now, Tally())], maxlen=WINDOW_SECONDS + 1)
+    def __init__(self, now: float, start: Tally | None = None) -> None:
+        self._samples = deque([(now, start or Tally())], maxlen=WINDOW_SECONDS + 1)
 
     def add(self, now: float, tally: Tally) -> None:
         self._samples.append((now, tally))
@@ -74,6 +74,8 @@ class Monitor:
         return self._state.now - self._used
 
     def record(self, job: Job) -> JobRecord:
+        if not self._jobs:  # the cluster's rates leave out the idle time before it
+            self._series = Series(self._state.now, _tally(self.summary.delivered, pb.JobStatus()))
         if job not in self._jobs:
             self._jobs[job] = JobRecord(Series(self._state.now))
         return self._jobs[job]

@@ -152,7 +152,8 @@ class State:
     def _failure(self, subject: Entry | Registered, report: pb.Report, worker: Worker) -> pb.Failure | None:
         """The failure to pass on, or None if the work should be tried again."""
         if report.HasField("failure"):
-            report.failure.message += f" (worker {worker.info.address})"
+            gap = "\n" if "\n" in report.failure.message else " "  # so that it is no part of a traceback
+            report.failure.message += f"{gap}(worker {worker.info.address})"
             return report.failure
         subject.crashes += report.HasField("crash")
         if subject.crashes < MOST_CRASHES:

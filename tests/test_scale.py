@@ -11,6 +11,7 @@ from dataset_client.registration import connect
 from dataset_core.blocks import BlockId
 from dataset_core.outline import Node, Outline
 from dataset_core.protos import service_pb2 as pb
+from dispatcher.monitor import Monitor
 from dispatcher.outbox import BURST_SECONDS, NEWS_PER_SECOND, Outbox
 from dispatcher.state import State
 from tests.support import DEADLINE, ROOT, ids
@@ -97,6 +98,21 @@ def test_mail_that_can_wait_goes_in_turn_at_a_bounded_rate_and_urgent_mail_at_on
         sent += outbox.due(now)
     assert sent == [clients[-1], *clients[:-1]]
     assert now == pytest.approx(998 / NEWS_PER_SECOND - BURST_SECONDS)
+
+
+def test_the_idle_time_before_a_job_does_not_lower_the_clusters_rate():
+    state = state_with(workers=1)
+    monitor = Monitor(state)
+    for second in range(1, 8):
+        if second == 6:
+            open_job(state, "client", 0)
+        if second >= 6:
+            message = pb.ClientMessage(demands=[pb.Demand(stats=pb.ReaderStats(rows=100 * (second - 5)))])
+            monitor.client_said("client", message)
+            state.client_said("client", message)
+        state.tick(second)
+        monitor.tick()
+    assert monitor.summary.rates.rows_per_second == 100
 
 
 def test_a_malformed_demand_ends_only_its_own_stream(cluster, caplog):
