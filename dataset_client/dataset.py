@@ -135,7 +135,10 @@ class DataServiceDataset:
             raise TypeError("the length depends on the workers or on the other consumers of the job")
         attachment = self._attached()
         if attachment.rows is None or attachment.rows == float("inf"):
-            raise TypeError("the dataset is endless, or its length is known only once its functions have run")
+            raise TypeError(
+                "the dataset is endless, or only reading it tells its length: that is so for files such as CSV and "
+                "JSON, and after a filter or a function that may change the number of rows"
+            )
         return attachment.deal.steps_in(int(attachment.rows))
 
     def __bool__(self) -> bool:

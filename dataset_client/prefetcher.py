@@ -162,7 +162,7 @@ class Prefetcher:
         if session.outage:
             return session.outage
         if not session.workers:
-            return "a worker that this client may read; start one with dataset-worker"
+            return "a worker that this client may read (see target_workers, worker_tags); start a dataset-worker"
         return self._fetcher.trouble or self.follower.waiting_for or "a fetch from a worker"
 
     def _work(self) -> None:

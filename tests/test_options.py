@@ -189,6 +189,7 @@ def test_max_outstanding_requests_caps_fetches(cluster, monkeypatch, cap):
         send(self, wanted)
 
     monkeypatch.setattr(transports.ShmTransport, "send", counting)
+    monkeypatch.setattr("dataset_core.order.chunks.CHUNK_ROWS", 1)  # a fetch for each row
     dataset = cluster.read(dc.range(128).map(lambda row: row), max_outstanding_requests=cap)  # a block for each row
     for row in dataset:
         consumed.append(row["id"])

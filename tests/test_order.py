@@ -22,7 +22,7 @@ def test_any_range_of_the_interleave_matches_the_whole_merge(seed):
     assert [ref for pair in itertools.pairwise(edges) for ref in interleave(counts, *pair)] == expected
 
 
-@pytest.mark.parametrize("size", [1, 4096, 4097, 8192, 100_003])
+@pytest.mark.parametrize("size", [1, 4097, 2**17, 2**17 + 1, 2**18])
 def test_ranges_of_a_permutation_cover_everything_once(size):
     parts = [permute_range(range(start, min(size, start + 999)), size, 7) for start in range(0, size, 999)]
     order = np.concatenate(parts)

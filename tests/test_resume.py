@@ -174,6 +174,8 @@ def golden_pipelines():
     files = dc.read_parquet(GOLDEN / "data")
     return {
         "range": dc.range(5000).shuffle(1).take(40),
+        "large range": dc.range(300_000).shuffle(1).take(40),
+        "large rows": dc.read_parquet(GOLDEN / "large").shuffle(2).take(40),
         "small range": dc.range(20).shuffle(1).repeat(2),
         "parquet": files.shuffle(2),
         "windows": files.filter(lambda row: row["id"] % 4).shuffle(2, window_rows=32).repeat(2).skip(3),

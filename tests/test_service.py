@@ -298,7 +298,7 @@ def test_wire_size_follows_the_slice():
     with contextlib.closing(Store(MIB)) as store:
         written = []
         batch = pa.record_batch({"s": ["x" * 100] * 10_000, "l": [[1, 2]] * 10_000, "b": [True] * 10_000})
-        Executor(store.map, lambda size: written.append(store.reserve(size)) or written[0].offset)._write(batch)
+        Executor(lambda size: written.append(store.reserve(size)) or store.view(written[0]))._write(batch)
         store.publish(1, written[0])
         with encode(store, pb.FetchRequest(pieces=[pb.Piece(ticket=1, start=5003, stop=5006)])) as (header, parts):
             assert header.stream_bytes < 2000

@@ -7,9 +7,9 @@ import mmap
 import sys
 import time
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -20,20 +20,22 @@ from dataset_core.execution.runner import Runner
 from dataset_core.processes import exit_with_stdin
 from dataset_core.protos import service_pb2 as pb
 
+#: Such a block travels with its report, which costs less than asking for a place in the store.
+SMALL_BLOCK_BYTES = 128 * 1024
 
-@dataclass(frozen=True)
-class Job:
+
+class Job(NamedTuple):
     """Messages are serialised by hand, as pickling them is several times slower."""
 
     assignment: bytes = b""
     dataset: bytes = b""  # if this executor has not had it yet
-    forget: list[str] = field(default_factory=list)
+    forget: Sequence[str] = ()
     name_only: bool = False  # say what the assignment is, without running it
 
 
 class Executor:
-    def __init__(self, memory: mmap.mmap, reserve: Callable[[int], int]) -> None:
-        self._memory, self._reserve = memory, reserve
+    def __init__(self, reserve: Callable[[int], memoryview]) -> None:
+        self._reserve = reserve
         self._runners: dict[str, Runner | DataServiceError] = {}
 
     def run(self, job: Job) -> pb.Report:
@@ -57,7 +59,7 @@ class Executor:
         except Exception:
             return pb.Report(failure=to_failure(DataServiceError(f"the pipeline failed:\n{traceback.format_exc()}")))
 
-    def forget(self, uids: list[str] | None = None) -> None:
+    def forget(self, uids: Sequence[str] | None = None) -> None:
         for uid in list(self._runners) if uids is None else uids:
             if isinstance(runner := self._runners.pop(uid, None), Runner):
                 runner.close()
@@ -83,8 +85,7 @@ class Executor:
 
         write(measure := pa.MockOutputStream())
         size: int = measure.size()
-        offset = self._reserve(size)
-        write(pa.FixedSizeBufferWriter(pa.py_buffer(memoryview(self._memory)[offset : offset + size])))
+        write(pa.FixedSizeBufferWriter(pa.py_buffer(self._reserve(size))))
         return size
 
 
@@ -93,18 +94,23 @@ def main() -> None:
     link, store, *search_path = sys.argv[1:]
     sys.path += search_path
     pa.set_cpu_count(1)
+    memory, small = memoryview(mmap.mmap(int(store), 0)), [bytearray()]
     with Connection(int(link)) as worker:
 
-        def reserve(size: int) -> int:
+        def reserve(size: int) -> memoryview:
+            if size <= SMALL_BLOCK_BYTES:
+                small[0] = bytearray(size)
+                return memoryview(small[0])
             worker.send(size)
             offset: int = worker.recv()
-            return offset
+            return memory[offset : offset + size]
 
-        executor = Executor(mmap.mmap(int(store), 0), reserve)
+        executor = Executor(reserve)
         try:
             while True:
-                report = executor.run(worker.recv())
+                small[0] = bytearray()
+                report = executor.run(Job(*worker.recv()))
                 sys.stdout.flush()  # what a function printed would be lost when the process is killed
-                worker.send(report.SerializeToString())
+                worker.send((report.SerializeToString(), small[0]))
         except (EOFError, ConnectionError):
             pass

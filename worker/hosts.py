@@ -10,7 +10,7 @@ from typing import Protocol
 from dataset_core import processes
 from dataset_core.protos import service_pb2 as pb
 from worker.executor import Executor, Job
-from worker.store import Store
+from worker.store import Store, Stored
 
 # There is an executor for each core, so libraries must not start a thread for each core as well.
 _THREAD_SETTINGS = (
@@ -43,8 +43,8 @@ class Host(Protocol):
 
 
 class ProcessHost:
-    def __init__(self, store: Store, reserve: Callable[[int], int], search_path: Sequence[str]) -> None:
-        self._reserve = reserve
+    def __init__(self, store: Store, reserve: Callable[[int], Stored], search_path: Sequence[str]) -> None:
+        self._store, self._reserve = store, reserve
         environment = {**_MALLOC_SETTINGS, **os.environ, **dict.fromkeys(_THREAD_SETTINGS, "1")}
         ours, theirs = socket.socketpair()
         with theirs:
@@ -56,10 +56,13 @@ class ProcessHost:
 
     def run(self, job: Job) -> pb.Report:
         try:
-            self._link.send(job)
+            self._link.send(tuple(job))
             while isinstance(reply := self._link.recv(), int):
-                self._link.send(self._reserve(reply))
-            return pb.Report.FromString(reply)
+                self._link.send(self._reserve(reply).offset)
+            report, block = reply
+            if block:
+                self._store.view(self._reserve(len(block)))[:] = block
+            return pb.Report.FromString(report)
         except (EOFError, OSError):
             status = self._process.wait()
             how = f"exited with status {status}" if status >= 0 else f"was ended by {signal.Signals(-status).name}"
@@ -74,8 +77,8 @@ class ProcessHost:
 
 
 class ThreadHost:
-    def __init__(self, store: Store, reserve: Callable[[int], int]) -> None:
-        self._executor = Executor(store.map, reserve)
+    def __init__(self, store: Store, reserve: Callable[[int], Stored]) -> None:
+        self._executor = Executor(lambda size: store.view(reserve(size)))
 
     def run(self, job: Job) -> pb.Report:
         try:

@@ -124,9 +124,9 @@ class Pool:
         self._store.drop(tickets)
 
     def _replace_host(self, lane: _Lane) -> None:
-        def reserve(size: int) -> int:
+        def reserve(size: int) -> Stored:
             lane.written = self._store.reserve(size)
-            return lane.written.offset
+            return lane.written
 
         with self._lock:
             if lane.host:

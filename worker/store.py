@@ -63,6 +63,9 @@ class Store:
             self._free[index] = (start + room, stop)
             return Stored(start + shift, size)
 
+    def view(self, block: Stored) -> memoryview:
+        return memoryview(self.map)[block.offset : block.offset + block.size]
+
     def publish(self, ticket: int, block: Stored) -> None:
         with self._lock:
             self._blocks[ticket] = block

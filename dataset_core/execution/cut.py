@@ -13,6 +13,7 @@ from dataset_core.sources.base import IndexedSource, Listing
 BLOCK_INPUT_BYTES = 32 * MIB
 BLOCK_ROWS = 1 << 18
 BLOCKS_OF_COSTLY_DATA = 128
+TINY_BLOCK_BYTES = MIB // 4
 MOST_PACKED_BLOCK_BYTES = 64 * MIB
 
 WINDOW_BYTES = 256 * MIB
@@ -41,7 +42,10 @@ def choose_cut(scan: Scan, listing: Listing, split_rows: list[int], measures: Me
     rows = min(BLOCK_ROWS, handy_rows(made), BLOCK_INPUT_BYTES / max(1.0, measures.input_bytes))
     if costly := list(filter(None, [scan.source.block_rows, *(stage.block_rows for stage in scan.stages)])):
         spread = largest if len(split_rows) >= PLACES else total / BLOCKS_OF_COSTLY_DATA
-        rows = min(rows, max(spread, *(suits.start for suits in costly)), *(suits.stop for suits in costly))
+        least, limit = max(suits.start for suits in costly), min(suits.stop for suits in costly)
+        # Rows that are tiny before and after are seldom slow, and a block costs as much as a thousand of them.
+        limit = max(limit, min(4 * limit, int(TINY_BLOCK_BYTES / max(made, measures.input_bytes))))
+        rows = min(rows, max(spread, least), limit)
     fewest = max((stage.fewest_outputs for stage in scan.stages), default=0) / measures.expansion
     fewest = min(fewest, MOST_PACKED_BLOCK_BYTES / max(made, measures.input_bytes))
 

@@ -11,9 +11,10 @@ import pyarrow as pa
 from dataset_core import limits
 from dataset_core.arrays.types import is_settled
 from dataset_core.errors import DataServiceError, LimitError, SourceError
+from dataset_core.execution.bundles import bundled, open_split
 from dataset_core.execution.chain import Chain, Passage
 from dataset_core.execution.cut import BLOCK_INPUT_BYTES, Measures, choose_cut
-from dataset_core.execution.reading import SplitReader, no_rows, take_rows
+from dataset_core.execution.reading import no_rows, take_rows
 from dataset_core.plan import Scan
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.sources.base import IndexedSource, Listing, Split
@@ -54,7 +55,7 @@ def describe_scan(scan: Scan, chain: Chain, skip_budget: int) -> tuple[pb.ScanIn
     passage = _sample(scan, chain, listing.schema, spans, skip_budget)
     measures = _measure(scan, passage)
     check_row_size(measures.row_bytes, "the first rows")
-    files = list(dict.fromkeys(span.split.file for span in spans if span.split.file))
+    files = list(dict.fromkeys(split.file for split in listing.splits if split.file))
     numbers = {file: number for number, file in enumerate(files)}
     rows = [span.rows for span in spans]
     keep_count = all(stage.keeps_count or isinstance(stage, Shuffle) for stage in scan.stages)
@@ -85,7 +86,7 @@ def check_row_size(size: float, where: str) -> None:
 
 def _narrow(listing: Listing, scan: Scan) -> list[Span]:
     spans, offset = [], 0
-    for split in listing.splits:
+    for split in bundled(scan.source, listing):
         start = max(0, scan.start - offset)
         stop = split.rows if scan.stop is None else min(split.rows, scan.stop - offset)
         if stop > start:
@@ -142,7 +143,7 @@ def _samples(scan: Scan, schema: pa.Schema, spans: list[Span]) -> Generator[tupl
     source = scan.source
 
     def batches(span: Span, start: int, size: int) -> Generator[pa.RecordBatch, None, None]:
-        reader = SplitReader(source, span.split, schema, size)
+        reader = open_split(source, span.split, schema, size)
         with contextlib.closing(reader):
             while not source.counted or start < span.rows:
                 stop = min(start + size, span.rows) if source.counted else start + size

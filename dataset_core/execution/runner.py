@@ -10,10 +10,11 @@ import pyarrow as pa
 
 from dataset_core.blocks import BlockId, part_rows
 from dataset_core.errors import DataServiceError, SchemaError, to_failure
+from dataset_core.execution.bundles import open_split
 from dataset_core.execution.chain import Chain
 from dataset_core.execution.cut import check_inherited
 from dataset_core.execution.describe import Prepared, check_row_size, describe_scan
-from dataset_core.execution.reading import OpenReaders, Read, SplitReader, no_rows, read_scattered, take_rows
+from dataset_core.execution.reading import OpenReaders, Read, no_rows, read_scattered, take_rows
 from dataset_core.order.permutations import permute_range, spread_range
 from dataset_core.plan import Plan
 from dataset_core.protos import service_pb2 as pb
@@ -99,7 +100,7 @@ class Runner:
         rows = self._rows(block, cut)
         numbers = range(span.split.first_row + rows.start, span.split.first_row + rows.stop)
         place = self.place(block, cut)
-        run = BlockRun(span.split.label, place, self._plan.outline.skip_budget > 0, numbers)
+        run = BlockRun(span.split.label, place, self._plan.outline.skip_budget > 0, numbers, span.split.origin)
         alone = block._replace(scan=0)  # an input of `mix` has the order that it has alone
         if isinstance(scan.source, IndexedSource):
             if scan.fully_permuted:
@@ -113,7 +114,7 @@ class Runner:
         else:
             picked = span.start + spread_range(range(rows.start - span.start, rows.stop - span.start), span.rows)
             run.origins = span.split.first_row + picked
-            read = read_scattered(SplitReader(scan.source, span.split, prepared.schemas[0], len(rows)), picked)
+            read = read_scattered(open_split(scan.source, span.split, prepared.schemas[0], len(rows)), picked)
         run.failure, reading = read.failure, time.perf_counter() - began
         passage = self._chains[block.scan].run(read.batch, run, derive(scan.seed, *alone), prepared.schemas[1:])
         batch = passage.batches[-1] if passage.batches[-1] is not None else no_rows(self._schema)
@@ -152,9 +153,7 @@ class Runner:
         span, name = prepared.spans[block.split], block[:4]
         ends = source.counted and rows.stop == span.start + span.rows
         batch_rows = len(rows) if ends and not block.part else block_rows
-        reader = self._readers.take(name, rows.start) or SplitReader(
-            source, span.split, prepared.schemas[0], batch_rows
-        )
+        reader = self._readers.take(name, rows.start) or open_split(source, span.split, prepared.schemas[0], batch_rows)
         read = reader.read(rows.start, rows.stop)
         if ends or read.failure:
             reader.close()

@@ -126,9 +126,10 @@ class Chunker:
             self.dropped += first_rows
             self.context.clear()
             return None
+        most = (self.chunk_steps - 1) * deal.step
+        most = most if stop_row is None else max(0, min(most, stop_row - self.row))
+        more = min(self.cursor.reach(most), most) // deal.step
         after_first = copy.deepcopy(self.cursor)
-        room = self.cursor.available() if stop_row is None else min(self.cursor.available(), stop_row - self.row)
-        more = max(0, min(room // deal.step, self.chunk_steps - 1))
         if deal.step - deal.size > _SMALL_GAP and not self._bucketed:
             for _ in range(more):
                 self._step(sink)

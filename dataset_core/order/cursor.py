@@ -86,6 +86,10 @@ class Cursor(abc.ABC):
     def available(self) -> int:
         """How far it can surely advance without asking the ledger."""
 
+    def reach(self, rows: int) -> int:
+        """`available`, after taking in small windows that the ledger knows already, until there are about `rows`."""
+        return self.available()
+
     @abc.abstractmethod
     def upcoming(self) -> Iterator[Forecast]:
         """The blocks that it will probably need after those in use, in order."""

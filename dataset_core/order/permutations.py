@@ -1,5 +1,6 @@
 """Permutations and the interleaving of blocks. Checkpoints depend on these never changing."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -30,12 +31,17 @@ def space_out(sizes: Sequence[int], seed: int) -> NDArray[np.int64]:
 
 
 def permute_range(rows: range, size: int, seed: int) -> NDArray[np.int64]:
-    """Some entries of a permutation of `range(size)`, without building the rest.
+    """Some entries of a permutation of `range(size)`. Unless it is small, the rest is not built."""
+    if size <= 1 << 17:
+        return _small_permutation(size, seed)[rows.start : rows.stop].copy()
+    return _feistel(rows, size, seed)
 
-    A Feistel network permutes the next power of two; values that land beyond `size` go round again.
-    """
-    if size <= 4096:  # too few bits for the network to mix well
-        return permutation(size, seed)[rows.start : rows.stop]
+
+_small_permutation = functools.lru_cache(8)(permutation)
+
+
+def _feistel(rows: range, size: int, seed: int) -> NDArray[np.int64]:
+    """The network permutes the next power of two; values that land beyond `size` go round again."""
     bits = (size - 1).bit_length()
     keys = [np.uint64(derive(seed, turn)) for turn in range(4)]
 

@@ -23,6 +23,8 @@ from dataset_core.order.permutations import interleave, permutation, space_out
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive
 
+MOST_REACHED_BLOCKS = 128
+
 
 class Draw(NamedTuple):
     """What is left of a lap, between two windows."""
@@ -121,6 +123,7 @@ class ScanCursor(Cursor):
         self._lap = Lap(context, scan, copy, lap)
         self._draw = Draw(0, 0, ())  # before the current window
         self._window: Window | None = None
+        self._reached: tuple[Window, ...] = ()  # those after it that `reach` has loaded
         self._row = 0
         self._saved_digest: str | None = None
         self._charged = False  # whether the current window's skipped rows have been counted
@@ -128,6 +131,8 @@ class ScanCursor(Cursor):
     def advance(self, count: int, sink: list[Refs] | None) -> int:
         moved = 0
         while moved < count:
+            if self._window is None and self._reached:
+                self._window, self._reached = self._reached[0], self._reached[1:]
             if self._window is None:
                 blocks, after = self._lap.draw(self._draw)
                 if not blocks:
@@ -154,6 +159,22 @@ class ScanCursor(Cursor):
 
     def available(self) -> int:
         return max(0, self._window.rows - self._row) if self._window else 0
+
+    def reach(self, rows: int) -> int:
+        if self._window is None or self._window.failure:
+            return self.available()
+        windows, peek = [self._window, *self._reached], self._context.ledger.peek
+        total = sum(window.rows for window in windows) - self._row
+        while total < rows and len(windows) * len(windows[0].blocks) < MOST_REACHED_BLOCKS:
+            blocks, after = self._lap.draw(windows[-1].after)
+            # One with skipped rows may end the stream, which it must not do before its turn.
+            known = [outcome.rows for outcome in map(peek, blocks) if outcome and not outcome.skipped]
+            if not blocks or len(known) < len(blocks) or sum(known) > rows // 4:
+                break
+            windows.append(self._window_of(blocks, after))
+            total += windows[-1].rows
+        self._reached = tuple(windows[1:])
+        return total
 
     def in_use(self) -> list[Counted]:
         return self._window.blocks if self._window and self.available() else []
@@ -194,23 +215,27 @@ class ScanCursor(Cursor):
         return refs
 
     def _load(self, blocks: list[BlockId], after: Draw) -> Window:
-        outcomes = self._context.ledger.outcomes(blocks)
-        failure = next((outcome.failure for outcome in outcomes if outcome.HasField("failure")), None)
+        window = self._window_of(blocks, after)
         # Rows before a failure keep their places once it is mended only if nothing is shuffled.
-        if failure and self._lap.info.cut.window_blocks:
-            raise from_failure(failure)
-        digest = None if failure else f"{derive([(o.rows, o.digest) for o in outcomes]):016x}"
-        if self._saved_digest and digest and digest != self._saved_digest:
+        if window.failure and self._lap.info.cut.window_blocks:
+            raise from_failure(window.failure)
+        if self._saved_digest and window.digest and window.digest != self._saved_digest:
             raise CheckpointError(
                 "the rows at the saved position are not those that were there when it was saved: a filter, or "
                 "a function that sets the number of rows, has changed. Restore it, or start the epoch afresh "
                 "with set_epoch() in place of load_state_dict()."
             )
         if not self._charged:
-            self._charge(outcomes)
-        counts = np.array([outcome.rows for outcome in outcomes])
+            self._charge([counted.outcome for counted in window.blocks])
+        return window
+
+    def _window_of(self, blocks: list[BlockId], after: Draw) -> Window:
+        outcomes = self._context.ledger.outcomes(blocks)
+        failure = next((outcome.failure for outcome in outcomes if outcome.HasField("failure")), None)
+        digest = None if failure else f"{derive([(o.rows, o.digest) for o in outcomes]):016x}"
+        counts = [outcome.rows for outcome in outcomes]
         after = self._lap.settle(blocks, after, dict(zip(blocks, outcomes, strict=True)).get)
-        return Window(list(map(Counted, blocks, outcomes)), counts, int(counts.sum()), digest, failure, after)
+        return Window(list(map(Counted, blocks, outcomes)), np.array(counts), sum(counts), digest, failure, after)
 
     def _charge(self, outcomes: list[pb.Outcome]) -> None:
         context = self._context

@@ -78,6 +78,9 @@ class Slice(Cursor):
     def available(self) -> int:
         return self._limit(self._inner.available())
 
+    def reach(self, rows: int) -> int:
+        return self._limit(self._inner.reach(self._limit(rows)))
+
     def in_use(self) -> list[Counted]:
         return self._inner.in_use()
 
@@ -119,6 +122,9 @@ class Series(Cursor):
 
     def available(self) -> int:
         return self._inner.available()
+
+    def reach(self, rows: int) -> int:
+        return self._inner.reach(rows)
 
     def in_use(self) -> list[Counted]:
         return self._inner.in_use()

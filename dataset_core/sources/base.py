@@ -25,6 +25,10 @@ class Split:
         """What its row numbers refer to."""
         return f"{self.file} from byte {self.first_byte}" if self.first_byte else self.file
 
+    def origin(self, row: int) -> tuple[str, int]:
+        """Where a row, counted from `first_row`, lies: a file's label and its number there."""
+        return self.label, row
+
 
 @dataclass(frozen=True)
 class Listing:

@@ -22,6 +22,7 @@ class BlockRun:
     place: str  # the block, for messages
     skip_errors: bool
     origins: range | NDArray[np.int64] | None = None  # each row's number in the input, while that is known
+    origin: Callable[[int], tuple[str, int]] | None = None  # the file and row of such a number, if `file` is several
     failure: DataServiceError | None = None
     skipped: int = 0
     first_skipped: DataServiceError | None = None
@@ -42,16 +43,20 @@ class BlockRun:
         return self.skip_errors
 
     def where(self, row: int | None) -> str:
+        return self._trace(row)[1]
+
+    def _trace(self, row: int | None) -> tuple[str, str]:
         if row is None or self.origins is None:
-            return self.place
-        return f"row {self.origins[row]}" + (f" of {self.file}" if self.file else "")
+            return self.file, self.place
+        file, number = self.origin(int(self.origins[row])) if self.origin else (self.file, self.origins[row])
+        return file, f"row {number}" + (f" of {file}" if file else "")
 
     def blame(self, cause: Exception, stage: str, row: int | None = None) -> UserFunctionError:
-        place = self.where(row)
+        file, place = self._trace(row)
         frames = cause.__traceback__ and cause.__traceback__.tb_next
         trace = "".join(traceback.format_exception(type(cause), cause, frames)).rstrip()
         kind = type(cause).__name__
-        error = UserFunctionError(f"{stage} raised {kind} on {place}: {cause}\n\n{trace}", kind, stage, self.file)
+        error = UserFunctionError(f"{stage} raised {kind} on {place}: {cause}\n\n{trace}", kind, stage, file)
         error.__cause__ = cause
         return error
 

@@ -1,10 +1,11 @@
 """Decoding one image. Importing this loads the optional codecs.
 
 Ordinary JPEGs go to libjpeg-turbo through simplejpeg, which is given only the rows down to the crop's last.
-Pillow decodes everything else, and OpenCV resizes.
+OpenCV decodes small, plain PNGs and resizes. Pillow decodes everything else.
 """
 
 import io
+import re
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,6 +28,9 @@ _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
 _START_MARKER, _END_MARKER, _SCAN_MARKER = b"\xff\xd8", b"\xff\xd9", 0xDA
 _SEGMENT = struct.Struct(">BBHBHHB")  # a marker, a size, and what follows them in a frame's header
 _PLAIN_PIXELS = 1 << 26  # larger images go through Pillow's check for decompression bombs
+_PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"IEND\xaeB`\x82"
+_PNG_EXTRAS = re.compile(rb"tRNS|acTL|eXIf|[tzi][ET]Xt")  # transparency, animation, and where an orientation may be
+_PLAIN_PNG_PIXELS = 1 << 14  # beyond this, setting Pillow up costs little beside the decoding
 
 
 class _Header(NamedTuple):
@@ -39,7 +43,7 @@ def decode(data: bytes | None, mode: str, frame: Frame, flip: bool, out: Pixels 
     """The box that `frame(height, width)` picks from the upright image, scaled into `out` if that is given."""
     if not data:
         raise ValueError("it is null or empty")
-    pixels = _quickly(data, mode, frame, out)
+    pixels = _plain_png(data, mode, frame) if data.startswith(_PNG_START) else _quickly(data, mode, frame, out)
     if pixels is None:
         pixels = _with_pillow(data, mode, frame, out)
     if out is None:
@@ -96,6 +100,20 @@ def _quickly(data: bytes, mode: str, frame: Frame, out: Pixels | None) -> Pixels
     except (ValueError, SyntaxError, struct.error):  # the last two are Pillow's, for a damaged EXIF segment
         return None
     return _cropped(pixels, box, shrink) if pixels.shape[:2] == shape else None
+
+
+def _plain_png(data: bytes, mode: str, frame: Frame) -> Pixels | None:
+    """An upright, opaque, 8-bit PNG that is stored in this mode, or in grey. None leaves it to Pillow."""
+    if len(data) < 64 or not data.endswith(_PNG_END):
+        return None
+    width, height, bits, colours = struct.unpack_from(">IIBB", data, len(_PNG_START))
+    plain = bits == 8 and colours in ((0, 2) if mode == "RGB" else (0,)) and width * height <= _PLAIN_PNG_PIXELS
+    if not plain or _PNG_EXTRAS.search(data):
+        return None
+    pixels = cv2.imdecode(
+        np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB if mode == "RGB" else cv2.IMREAD_GRAYSCALE
+    )
+    return None if pixels is None else _cropped(np.atleast_3d(pixels), frame(height, width), 1)
 
 
 def _with_pillow(data: bytes, mode: str, frame: Frame, out: Pixels | None) -> Pixels:

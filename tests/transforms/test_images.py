@@ -60,6 +60,8 @@ def test_transparency_is_laid_on_white_and_16_bits_are_scaled():
     rgba = Image.fromarray(np.array([[[9, 9, 9, 0], [0, 0, 0, 255], [0, 0, 0, 128]]], np.uint8))
     for image in rgba, rgba.convert("LA"), rgba.quantize():
         assert decoded(encoded(image, "PNG"))[0, :, 0].tolist() == [255, 0, 127]
+    keyed = encoded(rgba.convert("RGB"), "PNG", transparency=(9, 9, 9))
+    assert decoded(keyed)[0, :, 0].tolist() == [255, 0, 0]
     deep = Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16))
     assert decoded(encoded(deep, "PNG"))[0, :, 0].tolist() == [0, 128, 255]
 
@@ -152,7 +154,10 @@ def test_a_folder_with_a_misnamed_and_a_broken_file(tmp_path):
     assert distance(row["image"], scene()) == 0
 
 
-@pytest.mark.parametrize("bad", [None, b"", b"<html>", encoded(scene(), "PNG")[:200]], ids=range(4))
+PNG = encoded(scene(), "PNG")
+
+
+@pytest.mark.parametrize("bad", [None, b"", b"<html>", PNG[:200], PNG[:200] + bytes(99) + PNG[299:]], ids=range(5))
 def test_a_bad_image_is_named_or_skipped(bad):
     pipeline = source(encoded(scene()), bad, encoded(scene())).decode_image(size=8)
     with pytest.raises(dc.SourceError, match="'image' in row 1"):
