@@ -5,7 +5,6 @@ OpenCV decodes small, plain PNGs and resizes. Pillow decodes everything else.
 """
 
 import io
-import re
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -28,9 +27,8 @@ _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
 _START_MARKER, _END_MARKER, _SCAN_MARKER = b"\xff\xd8", b"\xff\xd9", 0xDA
 _SEGMENT = struct.Struct(">BBHBHHB")  # a marker, a size, and what follows them in a frame's header
 _PLAIN_PIXELS = 1 << 26  # larger images go through Pillow's check for decompression bombs
-_PNG_START, _PNG_END = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"IEND\xaeB`\x82"
-_PNG_EXTRAS = re.compile(rb"tRNS|acTL|eXIf|[tzi][ET]Xt")  # transparency, animation, and where an orientation may be
-_PLAIN_PNG_PIXELS = 1 << 14  # beyond this, setting Pillow up costs little beside the decoding
+_PNG_START, _PNG_HEADER, _CHUNK = b"\x89PNG", struct.Struct(">16xIIBB7x"), struct.Struct(">I4s")
+_SMALL_PNG_PIXELS = 1 << 14  # beyond this, setting Pillow up costs little beside the decoding
 
 
 class _Header(NamedTuple):
@@ -103,12 +101,17 @@ def _quickly(data: bytes, mode: str, frame: Frame, out: Pixels | None) -> Pixels
 
 
 def _plain_png(data: bytes, mode: str, frame: Frame) -> Pixels | None:
-    """An upright, opaque, 8-bit PNG that is stored in this mode, or in grey. None leaves it to Pillow."""
-    if len(data) < 64 or not data.endswith(_PNG_END):
+    """A small, whole, 8-bit PNG in this mode or in grey, with nothing but pixels. None leaves it to Pillow."""
+    at, kind = _PNG_HEADER.size, b""
+    while at + _CHUNK.size <= len(data):
+        size, kind = _CHUNK.unpack_from(data, at)
+        if kind not in (b"IDAT", b"IEND", b"pHYs"):  # others may hold transparency or an orientation
+            return None
+        at += _CHUNK.size + size + 4
+    if kind != b"IEND":
         return None
-    width, height, bits, colours = struct.unpack_from(">IIBB", data, len(_PNG_START))
-    plain = bits == 8 and colours in ((0, 2) if mode == "RGB" else (0,)) and width * height <= _PLAIN_PNG_PIXELS
-    if not plain or _PNG_EXTRAS.search(data):
+    width, height, bits, colours = _PNG_HEADER.unpack_from(data)
+    if bits != 8 or colours not in ((0, 2) if mode == "RGB" else (0,)) or width * height > _SMALL_PNG_PIXELS:
         return None
     pixels = cv2.imdecode(
         np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB if mode == "RGB" else cv2.IMREAD_GRAYSCALE
@@ -144,6 +147,5 @@ def _upright(image: Image.Image, mode: str) -> Pixels:
 
 
 def _cropped(pixels: Pixels, box: Box, shrink: int) -> Pixels:
-    top, left, rows, columns = box
-    top, left, bottom, right = ((edge + shrink // 2) // shrink for edge in (top, left, top + rows, left + columns))
-    return pixels[top:bottom, left:right]
+    top, left = box[0] + shrink // 2, box[1] + shrink // 2
+    return pixels[top // shrink : (top + box[2]) // shrink, left // shrink : (left + box[3]) // shrink]
