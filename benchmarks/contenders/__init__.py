@@ -31,6 +31,8 @@ CONTENDERS = {
     contender.name: contender
     for contender in (
         _ours("shm", tuple(WORKLOADS)),
+        # Shuffling large rows costs more as the dataset grows, up to about 8 windows.
+        Contender("large", "dataset-service, 10x the files", "ours", "ours", None, ("images",), ("shm 10",)),
         _ours("tcp", ("tensors",)),
         _ours("grpc", ("tensors",)),
         Contender(

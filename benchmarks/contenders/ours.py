@@ -1,4 +1,7 @@
-"""dataset-service on its local cluster: a real dispatcher and worker. The setting is the protocol."""
+"""dataset-service on its local cluster: a real dispatcher and worker.
+
+The setting is the protocol, and then perhaps how many times over to list the files.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +14,7 @@ from benchmarks.workloads import Batch, Workload
 
 def run(workload: Workload, cache: Path, setting: str, seconds: float) -> Measurement:
     def start() -> Iterable[Batch]:
-        return dc.distribute(PIPELINES[workload.name](cache), data_transfer_protocol=setting)
+        protocol, *copies = setting.split()
+        return dc.distribute(PIPELINES[workload.name](cache, *map(int, copies)), data_transfer_protocol=protocol)
 
     return measure(start, workload, seconds)
