@@ -94,7 +94,8 @@ class BatchMaker:
     def _squared(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """Gives the padded columns, whose lists are all of one length, a type that says so."""
         for name in self.bucketing.columns if self.bucketing else ():
-            values = batch[name].flatten()
+            ends = batch[name].offsets
+            values = batch[name].values[ends[0].as_py() : ends[-1].as_py()]  # `flatten` takes several times as long
             lists = pa.FixedSizeListArray.from_arrays(values, len(values) // len(batch))
             batch = batch.set_column(batch.schema.get_field_index(name), name, lists)
         return pa.concat_batches([batch])  # aligned, which a slice need not be

@@ -41,18 +41,17 @@ _small_permutation = functools.lru_cache(8)(permutation)
 
 
 def _feistel(rows: range, size: int, seed: int) -> NDArray[np.int64]:
-    """The network permutes the next power of two; values that land beyond `size` go round again."""
-    bits = (size - 1).bit_length()
-    keys = [np.uint64(derive(seed, turn)) for turn in range(4)]
+    """The network permutes the smallest square that holds `size`; the few values beyond it go round again."""
+    side = np.uint64(math.isqrt(size - 1) + 1)
+    keys, half = [np.uint64(derive(seed, turn)) for turn in range(4)], np.uint64(32)
 
     def encrypt(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        low = bits // 2
+        left = values // side
+        right = values - left * side
         for key in keys:
-            high = bits - low
-            right = values & np.uint64((1 << low) - 1)
-            left = values >> np.uint64(low) ^ scramble(right ^ key) >> np.uint64(64 - high)
-            values, low = np.bitwise_or(right << np.uint64(high), left), high
-        return values
+            left += (scramble(right ^ key) >> half) * side >> half
+            left, right = right, np.minimum(left, left - side)  # modulo `side`, as a negative difference wraps
+        return left * side + right
 
     result = encrypt(np.arange(rows.start, rows.stop, dtype=np.uint64))
     outside = np.flatnonzero(result >= size)
