@@ -27,8 +27,8 @@ def tokens(cache: Path) -> "dc.Pipeline":
     return rows.repeat().batch(WORKLOADS["tokens"].batch_size)
 
 
-def images(cache: Path, copies: int = 1) -> "dc.Pipeline":
-    rows = dc.read_parquet(input_files("images", cache) * copies).shuffle(seed=0)
+def images(cache: Path) -> "dc.Pipeline":
+    rows = dc.read_parquet(input_files("images", cache)).shuffle(seed=0)
     rows = rows.decode_image("image", IMAGE_SIDE, crop="random", scale=CROP_AREA, ratio=CROP_ASPECT)
     return rows.repeat().batch(WORKLOADS["images"].batch_size)
 

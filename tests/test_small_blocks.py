@@ -9,7 +9,7 @@ import dataset_client as dc
 from dataset_client import transports
 from tests.support import ids, write_ids
 
-FILES, ROWS = 110, 30  # in row groups of 3
+FILES, ROWS = 210, 30  # in row groups of 3
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def test_bundles_keep_every_row_and_resume(cluster, folder):
     assert ids(files.skip(31).take(50)) == list(range(31, 81))
     shuffled = files.shuffle(1, window_rows=100).batch(100)
     order, dataset = ids(shuffled), cluster.read(shuffled)
-    assert order[:2] == [818, 1910] and sorted(order) == list(range(FILES * ROWS))  # checkpoints depend on it
+    assert order[:2] == [5174, 4596] and sorted(order) == list(range(FILES * ROWS))  # checkpoints depend on it
     first = list(itertools.islice(dataset, 7))
     dataset.load_state_dict(dataset.state_dict())
     assert ids([*first, *dataset]) == order

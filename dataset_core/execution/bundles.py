@@ -10,7 +10,7 @@ from dataset_core.execution.reading import SplitReader
 from dataset_core.limits import MIB
 from dataset_core.sources.base import Listing, Source, Split
 
-FEWEST_BUNDLES = 256  # enough for the widest default shuffle window
+FEWEST_BUNDLES = 512  # two of the widest default shuffle windows, so a first batch does not wait for every file
 BUNDLE_BYTES = 2 * MIB
 
 

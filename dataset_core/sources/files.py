@@ -6,6 +6,7 @@ import hashlib
 import os
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -95,7 +96,13 @@ class FileSet:
             except (OSError, pa.ArrowException) as error:
                 raise SourceError(f"cannot list {pattern}: {error}") from error
 
-        return [file for found in each(expand, self.patterns, self.is_local(self.patterns[0])) for file in found]
+        found = [file for some in each(expand, self.patterns, self.is_local(self.patterns[0])) for file in some]
+        if repeated := [name for name, count in Counter(file.name for file in found).items() if count > 1]:
+            raise SourceError(
+                f"the list of paths names {repeated[0]} more than once. Remove the overlap, or use `concat` or "
+                "`mix` to read a file several times."
+            )
+        return found
 
     def open(self, file: File) -> pa.NativeFile:
         filesystem, path = self.locate(file.name)

@@ -28,6 +28,13 @@ def test_contract(suffix, shuffled, tmp_path, service, small_chunks):
     assert (ids(batches, key) != expected) == shuffled
 
 
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_a_file_that_is_named_twice_is_refused(suffix, tmp_path):
+    read, _, _ = write_format(tmp_path, suffix, [3, 4])
+    with pytest.raises(dc.SourceError, match=f"{suffix} more than once"):
+        list(read([tmp_path, read(tmp_path).files[1]]))
+
+
 @pytest.mark.parametrize("suffix", STREAMS)
 def test_compressed_files(suffix, tmp_path):
     read, _, encode = FORMATS[suffix]
