@@ -28,7 +28,6 @@ class Fetcher:
     ) -> None:
         self._session, self._follower, self._routes, self._maker = session, follower, routes, maker
         self._at_once = at_once  # requests for one chunk
-        self._sole_reader = follower.reading.private
         self._busy: set[Transport] = set()
         self._stopped = threading.Event()
         self.trouble: str | None = None
@@ -70,7 +69,7 @@ class Fetcher:
 
     def _keep_if_lent(self, chunk: Chunk, pieces: dict[int, pa.RecordBatch], borrowed: dict[str, Transport]) -> None:
         """Rows that no other reader will get, and that lie ready to use, are handed to the trainer where they are."""
-        if self._sole_reader and self._maker.is_ready(chunk, list(pieces.values())):
+        if self._follower.reading.private and self._maker.is_ready(chunk, list(pieces.values())):
             for worker, transport in list(borrowed.items()):
                 if (loan := transport.loan()) is not None:
                     self._busy.discard(transport)

@@ -94,13 +94,14 @@ def main() -> None:
     link, store, *search_path = sys.argv[1:]
     sys.path += search_path
     pa.set_cpu_count(1)
-    memory, small = memoryview(mmap.mmap(int(store), 0)), [bytearray()]
+    memory, small = memoryview(mmap.mmap(int(store), 0)), bytearray()
     with Connection(int(link)) as worker:
 
         def reserve(size: int) -> memoryview:
+            nonlocal small
             if size <= SMALL_BLOCK_BYTES:
-                small[0] = bytearray(size)
-                return memoryview(small[0])
+                small = bytearray(size)
+                return memoryview(small)
             worker.send(size)
             offset: int = worker.recv()
             return memory[offset : offset + size]
@@ -108,9 +109,9 @@ def main() -> None:
         executor = Executor(reserve)
         try:
             while True:
-                small[0] = bytearray()
+                small = bytearray()
                 report = executor.run(Job(*worker.recv()))
                 sys.stdout.flush()  # what a function printed would be lost when the process is killed
-                worker.send((report.SerializeToString(), small[0]))
+                worker.send((report.SerializeToString(), small))
         except (EOFError, ConnectionError):
             pass
