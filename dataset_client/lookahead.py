@@ -9,8 +9,8 @@ from dataset_core.protos import service_pb2 as pb
 
 BLOCKS_PER_EXECUTOR = 8
 BYTES_PER_EXECUTOR = 256 * MIB
-SMALL_BLOCKS = 64  # are wanted ahead as long as together they hold under SMALL_BYTES
-SMALL_BYTES = 16 * MIB
+SMALL_BLOCKS = 96  # are wanted ahead as long as together they hold under SMALL_BYTES
+SMALL_BYTES = 128 * MIB
 MOST_BLOCKS = 16_384
 
 

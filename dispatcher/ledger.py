@@ -143,7 +143,7 @@ class Ledger:
             if loser.began < attempt.began:
                 self.benched[loser.slot] = now + min(10 * (now - loser.began), 60)
         entry.attempts = []
-        self.pace.add(report.seconds, now - attempt.began, linger)
+        self.pace.add(report.seconds, attempt.began, now, linger)
         self._account(entry, report)
         identity = (outcome.rows, outcome.digest)
         if not outcome.HasField("failure"):

@@ -207,6 +207,7 @@ class Scheduler:
         assignment = self._order(attempt, ledger.dataset)
         assignment.key = entry.key
         assignment.cut.CopyFrom(cut)
+        self._outbox.to_worker(worker.id).linger_seconds = ledger.pace.linger(len(slot.queue))
 
     def _order(self, attempt: Attempt, dataset: Registered) -> pb.Assignment:
         worker, uid = attempt.slot.worker, dataset.record.uid
@@ -214,5 +215,4 @@ class Scheduler:
         if worker.datasets.get(uid) != dataset.settled:
             orders.datasets.append(dataset.record)
             worker.datasets[uid] = dataset.settled
-        orders.linger_seconds = self._cluster.linger if len(attempt.slot.queue) > 2 else 0
         return orders.assignments.add(ticket=attempt.ticket, executor=attempt.slot.number, dataset_uid=uid)

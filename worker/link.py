@@ -20,7 +20,7 @@ _log = logging.getLogger("dataset_service.worker")
 
 
 def linger_after(orders: pb.Orders, before: float) -> float:
-    """A dispatcher with many workers asks for more, as it pays for each message."""
+    """The dispatcher asks for more when the queues are long enough to last."""
     return max(LINGER_SECONDS, orders.linger_seconds) if orders.assignments else before
 
 
