@@ -15,6 +15,7 @@ import dataset_client as dc
 from benchmarks.servers import Servers, print_table, spread
 
 ROWS, REPEATS, EPOCHS = 10_000, 7, 4
+STEP_SECONDS = 0.001
 PIPELINES = {
     "integers": "dc.range(rows).batch(32)",
     "Parquet": "dc.read_parquet(path).batch(32)",
@@ -29,14 +30,17 @@ print(flush=True)
 """
 
 
-def on_cluster(pipeline: dc.Pipeline, service: str) -> list[float]:
-    """Milliseconds to each epoch's first batch: from `distribute`, then from the last batch before it."""
+def on_cluster(pipeline: dc.Pipeline, service: str, step: float = 0) -> list[float]:
+    """Milliseconds to each epoch's first batch: from `distribute`, then from the end of the last step."""
     waits, last = [], time.perf_counter()
     with dc.distribute(pipeline, service) as dataset:
         for _ in range(EPOCHS):
-            arrivals = [time.perf_counter() for _ in dataset]
-            waits.append(1e3 * (arrivals[0] - last))
-            last = arrivals[-1]
+            for number, _ in enumerate(dataset):
+                if not number:
+                    waits.append(1e3 * (time.perf_counter() - last))
+                if step:
+                    time.sleep(step)
+                last = time.perf_counter()
     return waits
 
 
@@ -58,9 +62,12 @@ def main() -> None:
             pipeline = eval(text, {"dc": dc, "path": path, "rows": ROWS})
             runs = [on_cluster(pipeline, servers.target) for _ in range(REPEATS)]
             starts = [embedded(SCRIPT.format(path=path, rows=ROWS, pipeline=text)) for _ in range(3)]
-            gaps = [wait for waits in runs for wait in waits[1:]]
-            table.append([name, spread([waits[0] for waits in runs], 0), spread(gaps, 1), spread(starts)])
-    print_table([f"{ROWS:,} rows", "First batch (ms)", "Next epoch (ms)", "From a script's start (s)"], table)
+            stepped = [on_cluster(pipeline, servers.target, STEP_SECONDS) for _ in range(3)]
+            gaps = [[wait for waits in runs for wait in waits[1:]], [wait for waits in stepped for wait in waits[2:]]]
+            firsts = spread([waits[0] for waits in runs], 0)
+            table.append([name, firsts, *(spread(each, 1) for each in gaps), spread(starts)])
+    later = f"Later epochs, with steps of {1e3 * STEP_SECONDS:g} ms"
+    print_table([f"{ROWS:,} rows", "First batch (ms)", "Next epoch (ms)", later, "From a script's start (s)"], table)
 
 
 if __name__ == "__main__":

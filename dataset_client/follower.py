@@ -33,6 +33,9 @@ class Link(Protocol):
     def wait(self, follower: "Follower", ready: Callable[[], object]) -> None:
         """Returns when `ready()`, sending the follower's demand if that takes a while."""
 
+    def nearly_done(self, follower: "Follower") -> None:
+        """Its cursor needs no more blocks."""
+
 
 def workers_after(known: Mapping[str, pb.WorkerInfo], news: pb.WorkerList) -> dict[str, pb.WorkerInfo]:
     workers = {**({} if news.whole else known), **{worker.id: worker for worker in news.workers}}
@@ -49,7 +52,8 @@ class Follower:
         self.stats: Callable[[], pb.ReaderStats] = pb.ReaderStats  # its owner, which has a clock, sets it
         self.news = 0  # counts what the dispatcher has told it
         self.error: DataServiceError | None = None
-        self.closed = self.close_confirmed = False
+        self.closed = self.close_confirmed = self.in_last_window = False
+        self.early = self.prompt = False  # whether its epoch is yet to start; whether that came straight after another
         self._locations: dict[bytes, pb.Location] = {}
         self._awaited: Counter[BlockId] = Counter()
         self._in_flight: dict[Chunk, None] = {}
@@ -156,6 +160,9 @@ class Follower:
         chunk = self.leases.next_chunk() if self.leases else self.chunker.next()
         if chunk:
             self._in_flight[chunk] = None
+        if not (self.in_last_window or (chunk and any(self.chunker.cursor.upcoming()))):
+            self.in_last_window = True
+            self._link.nearly_done(self)
         return chunk
 
     def locate(self, blocks: Sequence[Counted]) -> list[pb.Location | None]:
@@ -223,7 +230,9 @@ class Follower:
         keys = [block.key for block in in_use]
         if not self.closed:
             rows = self.leases.horizon() if self.leases and self.reading.local else float("inf")
-            workers, held = self._link.workers.values(), len(set(self._in_use()))
+            workers = self._link.workers.values()
+            # The window that the epoch before it is reading counts against an early one.
+            held = sum(info.cut.window_blocks for info in self.reading.scans) if self.early else len({*self._in_use()})
             keys += blocks_ahead(self.reading, self.chunker, workers, self._link.share, held, rows, self._wanted)
         told = set() if self._whole else self._wanted
         self._wanted, self._whole, self._unplanned = set(keys), False, 0

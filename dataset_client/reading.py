@@ -1,6 +1,6 @@
 """What one iterator reads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import cast
 
 from dataset_core.order.chunks import Chunker, Deal
@@ -25,6 +25,10 @@ class Reading:
         chunker = Chunker(self.outline, self.scans, ledger, self.deal, self.epoch, self.copies)
         chunker.restore(self.start)
         return chunker
+
+    def successor(self) -> "Reading | None":
+        """The next epoch, unless its blocks depend on the workers or the consumers that are there when it starts."""
+        return None if self.copies or self.lease_group is not None else replace(self, epoch=self.epoch + 1, start=None)
 
     def check_start(self) -> None:
         """Raises CheckpointError if `start` is no position in this stream."""

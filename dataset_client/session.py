@@ -23,6 +23,7 @@ PATIENCE_PER_WORKER = 0.001  # as reports and news take longer in a large cluste
 MOST_PATIENCE_SECONDS = 0.5
 GOODBYE_SECONDS = 2.0
 REPORT_SECONDS = 1.0  # a quiet reader repeats its demand this often, for the figures that ride on it
+PROMPT_SECONDS = 5.0  # between two epochs of a trainer that goes straight on
 
 
 class Session:
@@ -48,6 +49,8 @@ class Session:
         self._followers: dict[int, Follower] = {}
         self._dirty: dict[Follower, None] = {}
         self._closed_lately: deque[Follower] = deque(maxlen=16)  # until the dispatcher confirms it
+        self._early: Follower | None = None  # the next epoch's, before the trainer asks for it
+        self._expected_until = -math.inf  # when the next epoch is no longer prompt
         self._stream = 0
         self._closing = False
         self._thread = threading.Thread(target=self._run, name="dataset-service-session", daemon=True)
@@ -66,14 +69,30 @@ class Session:
 
     def follow(self, reading: Reading) -> Follower:
         with self.lock:
-            follower = Follower(next(self._numbers), reading, self)
-            self._followers[follower.number] = follower
+            if self._early and self._early.reading == reading:
+                follower, self._early = self._early, None
+                self.changed(follower)
+            else:
+                self._drop_early()
+                follower = self._new_follower(reading)
+            follower.early, follower.prompt = False, time.monotonic() < self._expected_until
+            self._expected_until = -math.inf
             return follower
+
+    def nearly_done(self, follower: Follower) -> None:
+        """If this epoch followed the last one promptly, the workers start on the next one's first window."""
+        self._expected_until = math.inf
+        if follower.prompt and not self._early and (reading := follower.reading.successor()):
+            self._early = self._new_follower(reading)
+            self._early.early = True
+            self.changed(self._early)
 
     def unfollow(self, follower: Follower) -> None:
         """Cancels its work. In a shared job, returns once the others can have its undelivered rows."""
         with self.lock:
             follower.closed = True
+            if follower.in_last_window:
+                self._expected_until = time.monotonic() + PROMPT_SECONDS
             self._closed_lately.append(follower)
             self.changed(follower)
             self._heard.notify_all()
@@ -108,6 +127,16 @@ class Session:
             self._connection.close()
             self._thread.join(GOODBYE_SECONDS)
 
+    def _new_follower(self, reading: Reading) -> Follower:
+        follower = Follower(next(self._numbers), reading, self)
+        self._followers[follower.number] = follower
+        return follower
+
+    def _drop_early(self) -> None:
+        early, self._early = self._early, None
+        if early:
+            self.unfollow(early)
+
     def _outgoing(self, stream: int) -> Iterator[pb.ClientMessage]:
         yield pb.ClientMessage(open=self._opening)
         period, refreshed, bye = self._refresh_seconds, time.monotonic(), False
@@ -116,6 +145,8 @@ class Session:
             with self.lock:
                 left = min(reported + REPORT_SECONDS, refreshed + (period or math.inf)) - time.monotonic()
                 self._to_send.wait_for(lambda: self._dirty or self._closing or stream != self._stream, left)
+                if time.monotonic() > self._expected_until:
+                    self._drop_early()
                 readers = {each: None for each in self._followers.values() if not each.closed}
                 if time.monotonic() >= reported + REPORT_SECONDS or self._dirty.keys() >= readers.keys():
                     reported = time.monotonic()

@@ -10,7 +10,8 @@ def snapshot(state: State, monitor: Monitor) -> pb.Status:
     status = pb.Status(datasets=sorted(state.datasets.by_id), summary=monitor.summary, problems=monitor.problems())
     for job in state.jobs.values():
         entry = _add_job(status, job, monitor)
-        entry.readers.extend(reading.stats for each in job.clients.values() for reading in each.readings.values())
+        readers = (reading.stats for each in job.clients.values() for reading in each.readings.values())
+        entry.readers.extend(stats for stats in readers if stats.seconds)  # not those of epochs that are yet to start
     for worker in state.cluster.workers.values():
         status.workers.add(
             info=worker.info,

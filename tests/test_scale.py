@@ -77,6 +77,18 @@ def test_only_many_workers_with_long_queues_are_asked_to_collect_their_reports(w
     assert len(state.cluster.workers["worker 0"].slots[0].queue) == (4 if lingers else 2)
 
 
+@pytest.mark.parametrize(("wanted", "lingers"), [(1000, True), (4, False)])
+def test_reports_of_a_stream_under_way_wait_only_while_the_queue_lasts(wanted, lingers):
+    state = state_with(workers=1)
+    open_job(state, "client", wanted)
+    finish_one(state, "worker 0", 0.04)
+    assert not state.outbox.orders.pop("worker 0").linger_seconds
+    state.tick(2)
+    finish_one(state, "worker 0", 0.04)
+    queue, linger = state.cluster.workers["worker 0"].slots[0].queue, state.outbox.orders["worker 0"].linger_seconds
+    assert bool(linger) == lingers and linger < 0.04 * (len(queue) - 1)
+
+
 def test_a_client_is_told_only_the_changes_to_the_workers():
     state = state_with(workers=100)
     open_job(state, "client", 0)

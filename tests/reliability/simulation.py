@@ -162,6 +162,9 @@ class Consumer:
     def changed(self, follower):
         self.dirty = True
 
+    def nearly_done(self, follower):
+        pass
+
     def wait(self, follower, ready):
         self.dirty = True
         while not ready():
