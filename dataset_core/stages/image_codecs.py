@@ -6,7 +6,6 @@ OpenCV decodes small, plain PNGs and resizes. Pillow decodes everything else.
 
 import io
 import struct
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cv2
@@ -15,10 +14,9 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from dataset_core.stages.images import Box
+from dataset_core.stages.images import Box, Frame
 
 Pixels = NDArray[Any]
-Frame = Callable[[int, int], Box]
 
 # Some of Pillow's other readers run outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
@@ -46,9 +44,12 @@ def decode(data: bytes | None, mode: str, frame: Frame, flip: bool, out: Pixels 
         pixels = _with_pillow(data, mode, frame, out)
     if out is None:
         return pixels[:, ::-1] if flip else pixels
-    # Linear interpolation is several times faster than averaging, but aliases once it skips many pixels.
-    far = pixels.shape[0] / out.shape[0] + pixels.shape[1] / out.shape[1] > 4.5
-    cv2.resize(pixels, (out.shape[1], out.shape[0]), out, interpolation=cv2.INTER_AREA if far else cv2.INTER_LINEAR)
+    if pixels.shape == out.shape:
+        out[...] = pixels
+    else:
+        # Linear interpolation is several times faster than averaging, but aliases once it skips many pixels.
+        far = pixels.shape[0] / out.shape[0] + pixels.shape[1] / out.shape[1] > 4.5
+        cv2.resize(pixels, out.shape[1::-1], out, interpolation=cv2.INTER_AREA if far else cv2.INTER_LINEAR)
     if flip:
         cv2.flip(out, 1, out)
     return out
@@ -102,12 +103,12 @@ def _quickly(data: bytes, mode: str, frame: Frame, out: Pixels | None) -> Pixels
 
 def _plain_png(data: bytes, mode: str, frame: Frame) -> Pixels | None:
     """A small, whole, 8-bit PNG in this mode or in grey, with nothing but pixels. None leaves it to Pillow."""
-    at, kind = _PNG_HEADER.size, b""
-    while at + _CHUNK.size <= len(data):
+    at, last, kind = _PNG_HEADER.size, len(data) - _CHUNK.size, b""
+    while at <= last:
         size, kind = _CHUNK.unpack_from(data, at)
         if kind not in (b"IDAT", b"IEND", b"pHYs"):  # others may hold transparency or an orientation
             return None
-        at += _CHUNK.size + size + 4
+        at += size + 12  # with its size, kind and checksum
     if kind != b"IEND":
         return None
     width, height, bits, colours = _PNG_HEADER.unpack_from(data)
@@ -116,7 +117,7 @@ def _plain_png(data: bytes, mode: str, frame: Frame) -> Pixels | None:
     pixels = cv2.imdecode(
         np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB if mode == "RGB" else cv2.IMREAD_GRAYSCALE
     )
-    return None if pixels is None else _cropped(np.atleast_3d(pixels), frame(height, width), 1)
+    return None if pixels is None else _cropped(pixels.reshape(height, width, -1), frame(height, width), 1)
 
 
 def _with_pillow(data: bytes, mode: str, frame: Frame, out: Pixels | None) -> Pixels:
@@ -147,5 +148,7 @@ def _upright(image: Image.Image, mode: str) -> Pixels:
 
 
 def _cropped(pixels: Pixels, box: Box, shrink: int) -> Pixels:
+    if box[2:] == pixels.shape[:2] and shrink == 1:
+        return pixels
     top, left = box[0] + shrink // 2, box[1] + shrink // 2
     return pixels[top // shrink : (top + box[2]) // shrink, left // shrink : (left + box[3]) // shrink]

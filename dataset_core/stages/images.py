@@ -1,14 +1,16 @@
 """`decode_image`: which part of each image to keep, and the column that the pixels go to."""
 
 import functools
+import itertools
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from dataset_core import checks
 from dataset_core.arrays.to_arrow import to_arrow
@@ -17,6 +19,7 @@ from dataset_core.errors import SchemaError, ShippingError, SourceError
 from dataset_core.stages.base import Stage, StageRun
 
 Box = tuple[int, int, int, int]  # top, left, height, width
+Frame = Callable[[int, int], Box]  # of an image's height and width
 CHANNELS = {"RGB": 3, "L": 1}
 _CROP_ATTEMPTS = 10
 _DRAWS = 3 + 2 * _CROP_ATTEMPTS  # for each image: the flip, the crop's place, then an area and a ratio per attempt
@@ -48,13 +51,20 @@ class Framing:
             resize = checks.integer("resize, which the crop must fit in,", resize, max(size))
         return cls(size, crop, resize, _interval("scale", scale, 1), _interval("ratio", ratio, math.inf))
 
-    def box(self, draws: Sequence[float], height: int, width: int) -> Box:
+    def boxes(self, draws: NDArray[np.float64]) -> Iterator[Frame]:
+        """For each row of draws, the function that picks an image's box."""
+        if self.crop == "random":
+            return (functools.partial(self._random, each) for each in draws.tolist())
+        return itertools.repeat(functools.cache(self._fixed), len(draws))
+
+    def _fixed(self, height: int, width: int) -> Box:
         if self.size is None or self.crop == "none":
             return 0, 0, height, width
-        if self.crop == "center":
-            rows, columns = self.size
-            zoom = min(height, width) / self.resize if self.resize else min(height / rows, width / columns)
-            return _centred(height, width, rows * zoom, columns * zoom)
+        rows, columns = self.size
+        zoom = min(height, width) / self.resize if self.resize else min(height / rows, width / columns)
+        return _centred(height, width, rows * zoom, columns * zoom)
+
+    def _random(self, draws: Sequence[float], height: int, width: int) -> Box:
         (least, most), (narrowest, widest) = self.scale, self.ratio
         for area_draw, ratio_draw in zip(draws[3::2], draws[4::2], strict=True):
             area = height * width * (least + (most - least) * area_draw)
@@ -130,10 +140,11 @@ class DecodeImage(Stage):
             shape = (len(batch), *size, CHANNELS[self.mode])
             images = np.frombuffer(pa.allocate_buffer(math.prod(shape)), np.uint8).reshape(shape)
         kept, count = np.zeros(len(batch), bool), 0
-        for row, draws in enumerate(np.random.default_rng(run.seed).random((len(batch), _DRAWS)).tolist()):
-            box, flip = functools.partial(self.framing.box, draws), self.flip and draws[0] < 0.5
+        draws = np.random.default_rng(run.seed).random((len(batch), _DRAWS))
+        flips = (self.flip & (draws[:, 0] < 0.5)).tolist()
+        for row, (file, frame, flip) in enumerate(zip(files, self.framing.boxes(draws), flips, strict=True)):
             try:
-                pixels = run.tool(files[row].as_py(), self.mode, box, flip, images[count] if size else None)
+                pixels = run.tool(file.as_py(), self.mode, frame, flip, images[count] if size else None)
             except Exception as cause:
                 if run.block.reject(self._unreadable(batch, row, cause, run)):
                     continue

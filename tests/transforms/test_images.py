@@ -115,8 +115,8 @@ def test_the_images_workload_gives_the_pixels_of_a_reference_decoder(tmp_path, m
     file = encoded(Image.fromarray(load_sample_image("flower.jpg")[:375, 70:570]))
     (folder := workloads.input_folder("images", tmp_path)).mkdir(parents=True)
     pq.write_table(pa.table({"image": [file] * 64, "label": np.zeros(64, np.int32)}), folder / "a.parquet")
-    boxes, choose = [], Framing.box
-    monkeypatch.setattr(Framing, "box", lambda *arguments: boxes.append(choose(*arguments)) or boxes[-1])
+    boxes, choose = [], Framing._random
+    monkeypatch.setattr(Framing, "_random", lambda *arguments: boxes.append(choose(*arguments)) or boxes[-1])
     batch = next(iter(pipelines.images(tmp_path)))
     workloads.WORKLOADS["images"].check(batch)
     photo = Image.open(io.BytesIO(file))
