@@ -20,6 +20,8 @@ from dataset_core.sources.schemas import unify
 if TYPE_CHECKING:
     from dataset_core.sources.predicates import Predicate
 
+TINY_FILE_BYTES = MIB // 16  # Arrow reads this much to find any footer
+
 
 class _Footer(NamedTuple):
     metadata: pq.FileMetaData
@@ -88,21 +90,20 @@ class ParquetSource(Source):
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
         group, version, constants = split.locator
         filesystem, path = self.paths.locate(split.file)
-        info = filesystem.get_file_info(path)
-        footer = _cached_footer(self, split.file, info.size, info.mtime_ns)
-        if footer.version != version:
-            raise SourceError(f"{split.file} changed after the dataset was registered; register it again")
         with filesystem.open_input_file(path) as handle:
-            reader = pq.ParquetFile(
-                handle,
-                metadata=footer.metadata,
-                pre_buffer=False,
-                buffer_size=0 if batch_rows >= split.rows else MIB // 16,
-                page_checksum_verification=True,
-            )
+            if handle.size() <= TINY_FILE_BYTES:  # one request, and the footer is parsed once
+                handle = pa.BufferReader(handle.read_buffer())
+                reader = _open(split.file, handle)
+                footer = _footer(reader, handle)
+            else:
+                footer = _cached_footer(self, split.file, handle.size(), filesystem.get_file_info(path).mtime_ns)
+                reader = _open(split.file, handle, footer.metadata, 0 if batch_rows >= split.rows else MIB // 16)
+            if footer.version != version:
+                raise SourceError(f"{split.file} changed after the dataset was registered; register it again")
             try:
-                stored = [name for name in schema.names if name not in constants]
-                for batch in reader.iter_batches(batch_rows, [group], stored, use_threads=False):
+                stored = set(schema.names) - constants.keys()
+                leaves = [leaf for leaf, steps in enumerate(reader.column_paths) if steps[0] in stored]
+                for batch in reader.iter_batches(batch_rows, [group], leaves, use_threads=False):
                     for key in constants.keys() & schema.names:
                         value = pa.scalar(constants[key], schema.field(key).type)
                         batch = batch.append_column(key, pa.repeat(value, len(batch)))
@@ -115,16 +116,7 @@ class ParquetSource(Source):
     def read_footer(self, file: str) -> _Footer:
         filesystem, path = self.paths.locate(file)
         with filesystem.open_input_file(path) as handle:
-            reader = pq.ParquetReader()  # `read_metadata` also indexes the columns, at half as much again
-            try:
-                reader.open(handle)
-            except (pa.ArrowInvalid, OSError) as error:
-                if isinstance(error, OSError) and not _is_damage(error):
-                    raise
-                raise SourceError(f"{file} is not Parquet, or is truncated or corrupt: {error}") from error
-            metadata = reader.metadata
-            size = metadata.serialized_size + 8
-            return _Footer(metadata, hashlib.sha256(handle.read_at(size, handle.size() - size)).hexdigest()[:16])
+            return _footer(_open(file, handle), handle)
 
     def _summarise(self, file: str) -> _Summary:
         metadata, version = self.read_footer(file)
@@ -135,6 +127,30 @@ class ParquetSource(Source):
             [group.num_rows for group in groups],
             max((group.total_byte_size for group in groups), default=0),
         )
+
+
+def _open(file: str, handle: pa.NativeFile, metadata: pq.FileMetaData | None = None, buffer: int = 0) -> Any:
+    """The reader inside a `ParquetFile`, which itself adds a third to the cost of a tiny file."""
+    reader = pq.ParquetReader()
+    try:
+        reader.open(
+            handle,
+            metadata=metadata,
+            pre_buffer=False,
+            buffer_size=buffer,
+            page_checksum_verification=True,
+            arrow_extensions_enabled=True,
+        )
+    except (pa.ArrowInvalid, OSError) as error:
+        if isinstance(error, OSError) and not _is_damage(error):
+            raise
+        raise SourceError(f"{file} is not Parquet, or is truncated or corrupt: {error}") from error
+    return reader
+
+
+def _footer(reader: Any, handle: pa.NativeFile) -> _Footer:
+    size = reader.metadata.serialized_size + 8
+    return _Footer(reader.metadata, hashlib.sha256(handle.read_at(size, handle.size() - size)).hexdigest()[:16])
 
 
 @functools.lru_cache(64)
