@@ -14,6 +14,7 @@ import numpy as np
 _log = logging.getLogger("dataset_service")
 _global_state = threading.RLock()
 _LOCK_SECONDS = 5
+_users = 1  # of the global random states: the program itself, and each borrower
 
 
 def derive(*parts: object) -> int:
@@ -25,22 +26,32 @@ def _torch_generator() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
+def disown_globals() -> None:
+    """For a process that draws nothing itself. Putting the states back is a quarter of a tiny block's cost."""
+    global _users
+    _users -= 1
+
+
 @contextlib.contextmanager
 def borrowed_globals() -> Iterator[Callable[[int], None]]:
     """Gives a function that seeds `random`, `numpy.random` and a loaded PyTorch. Their states come back afterwards."""
+    global _users
     # Threads take turns, but one stuck function must not stop every pipeline in the process.
     locked = _global_state.acquire(timeout=_LOCK_SECONDS)
     if not locked:
         _log.warning("A function on another thread holds the global random state; draws may not repeat")
     torch = _torch_generator()
-    saved = random.getstate(), np.random.get_state(), torch and torch.get_state()
+    saved = (random.getstate(), np.random.get_state(), torch and torch.get_state()) if _users else None
+    _users += 1
     try:
         yield _seed_globals
     finally:
-        random.setstate(saved[0])
-        np.random.set_state(saved[1])
-        if torch:
-            torch.set_state(saved[2])
+        _users -= 1
+        if saved:
+            random.setstate(saved[0])
+            np.random.set_state(saved[1])
+            if torch:
+                torch.set_state(saved[2])
         if locked:
             _global_state.release()
 

@@ -19,6 +19,7 @@ from dataset_core.errors import DataServiceError, to_failure
 from dataset_core.execution.runner import Runner
 from dataset_core.processes import exit_with_stdin
 from dataset_core.protos import service_pb2 as pb
+from dataset_core.seeds import disown_globals
 
 #: Such a block travels with its report, which costs less than asking for a place in the store.
 SMALL_BLOCK_BYTES = 128 * 1024
@@ -94,6 +95,7 @@ def main() -> None:
     link, store, *search_path = sys.argv[1:]
     sys.path += search_path
     pa.set_cpu_count(1)
+    disown_globals()
     memory, small = memoryview(mmap.mmap(int(store), 0)), bytearray()
     with Connection(int(link)) as worker:
 
