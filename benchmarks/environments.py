@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 _USER_CODE = ("numpy", "pyarrow", "opencv-python-headless")
+_SERVICE = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]["dependencies"]
 
 REQUIREMENTS = {
     "tensorflow": ("tensorflow-cpu==2.22.1", "pyarrow"),
@@ -13,6 +15,8 @@ REQUIREMENTS = {
     "grain": ("grain==0.2.19", *_USER_CODE),
     "torch": ("torch==2.13.0", *_USER_CODE),
 }
+# These can also run the service from the checkout.
+REQUIREMENTS |= {f"{name}-adaptor": (*REQUIREMENTS[name], *_SERVICE) for name in ("tensorflow", "ray")}
 
 
 def python_for(environment: str | None, cache: Path) -> Path:

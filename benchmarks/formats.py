@@ -1,96 +1,28 @@
-"""Measures the sources: `python -m benchmarks.formats [rates] [large] [small]`.
+"""Measures the sources on awkward inputs: `python -m benchmarks.formats [large] [small]`.
 
-rates: each format through a local cluster, beside its library in a process for each core, which delivers nothing.
 large: memory, use of cores and time to resume, on a file that cannot be cut.
 small: time to the first batch of 10,000 files, including the start of the cluster.
 """
 
 import argparse
-import functools
 import itertools
-import mmap
 import os
-import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pyarrow as pa
 
 import dataset_client as dc
-from benchmarks import formats_bare as bare
 from benchmarks import formats_data as data
-from benchmarks.environments import python_for
 from benchmarks.isolation import tree_pss
-from benchmarks.rates import on_every_core, steady_rate, warm
+from benchmarks.rates import warm
 from benchmarks.report import figure, table
 from benchmarks.workloads import CORES, DEFAULT_CACHE
 
-# The reader, the library, and how it reads a file.
-FORMATS = {
-    "parquet": (dc.read_parquet, "pyarrow.parquet", bare.parquet),
-    "arrow": (dc.read_arrow, "pyarrow.ipc", bare.arrow),
-    "csv": (dc.read_csv, "pyarrow.csv", bare.csv),
-    "jsonl": (dc.read_json, "pyarrow.json", bare.json_lines),
-    "jsonl.gz": (dc.read_json, "pyarrow.json", bare.json_lines),
-    "txt": (dc.read_text, "readlines", bare.text),
-    "tar": (dc.read_webdataset, "tarfile", bare.tar),
-    "folder": (dc.read_files, "read_bytes", bare.folder),
-    "npy": (dc.read_numpy, "numpy.load", bare.npy),
-    "tfrecord": (functools.partial(dc.read_tfrecord, raw=True), "tf.data", "raw"),
-    "tf.Example": (dc.read_tfrecord, "tf.data, parse_example", "parse"),
-}
 MAP_SECONDS = 6
-
-
-def _bare_rate(core: int, read: Callable[[Path], int], folder: Path, seconds: float) -> float:
-    paths = sorted(folder.iterdir())
-    return steady_rate(map(read, itertools.cycle(paths[core % len(paths) :: CORES])), seconds)
-
-
-def _touched(batches: Iterable[pa.RecordBatch]) -> Iterator[int]:
-    """Their lengths, after reading from every page. Batches that are views of the same buffers read them once."""
-    touched = None  # keeping it stops its address from being used again
-    for batch in batches:
-        last = batch.column(batch.num_columns - 1).buffers()[-1]
-        if touched is None or last.address != touched.address:
-            touched = last
-            for buffer in filter(None, itertools.chain.from_iterable(map(pa.Array.buffers, batch.columns))):
-                np.frombuffer(buffer, np.uint8)[:: mmap.PAGESIZE].tobytes()
-        yield len(batch)
-
-
-def _served_rate(pipeline: dc.Pipeline, batch_rows: int, seconds: float) -> float:
-    with dc.distribute(pipeline.repeat().batch(batch_rows), batch_format="arrow") as dataset:
-        return steady_rate(_touched(dataset), seconds)
-
-
-def _tensorflow(flags: argparse.Namespace, action: str, path: Path) -> str:
-    python = flags.tensorflow or python_for("tensorflow", flags.cache)
-    quiet = {**os.environ, "NO_GCE_CHECK": "true", "TF_CPP_MIN_LOG_LEVEL": "3", "TF_ENABLE_ONEDNN_OPTS": "0"}
-    command = [python, "-m", "benchmarks.formats_tensorflow", action, path.absolute(), str(flags.seconds)]
-    checkout = Path(__file__).parent.parent
-    return subprocess.run(command, cwd=checkout, env=quiet, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
-def rates(flags: argparse.Namespace) -> str:
-    rows = []
-    for name in flags.formats:
-        read, library, read_bare = FORMATS[name]
-        suffix = name if name in data.WRITERS else "tfrecord"
-        write = data.WRITERS.get(name) or functools.partial(_tensorflow, flags, "write")
-        folder = warm(data.cached(flags.cache / "formats" / suffix, functools.partial(data.copies, suffix, write)))
-        if isinstance(read_bare, str):
-            theirs = float(_tensorflow(flags, read_bare, folder))
-        else:
-            theirs = on_every_core(_bare_rate, read_bare, folder, flags.seconds)
-        ours = _served_rate(read(folder), 256 if name in ("tar", "folder", "npy") else 4096, flags.seconds)
-        rows.append([name, figure(ours), library, figure(theirs), f"{ours / theirs:.0%}"])
-    dc.shutdown()
-    return table(["Format", "Service, rows/s", "Library", "Bare, rows/s", "Share"], rows)
 
 
 def _costly(row: dict) -> dict:
@@ -150,20 +82,17 @@ def large(flags: argparse.Namespace) -> str:
 def small(flags: argparse.Namespace) -> str:
     rows = []
     for suffix, read in (("parquet", dc.read_parquet), ("csv", dc.read_csv), ("jsonl", dc.read_json)):
-        folder = data.cached(flags.cache / "formats" / f"small-{suffix}", functools.partial(data.small_files, suffix))
+        folder = data.small_files_in(flags.cache, suffix)
         pipelines = (read(warm(folder)), read(folder).shuffle())
         rows.append([suffix, *(figure(_first_batch_seconds(each.batch(256))) for each in pipelines)])
     return table([f"{data.SMALL_FILES:,} files", "First batch, s", "Shuffled, s"], rows)
 
 
 def main() -> None:
-    parts = {"rates": rates, "large": large, "small": small}
+    parts = {"large": large, "small": small}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", metavar="PART", help="default: all three")
-    parser.add_argument("--formats", nargs="+", choices=list(FORMATS), default=list(FORMATS))
-    parser.add_argument("--seconds", type=float, default=5.0, help="of each rate, after a third as long to warm up")
-    parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE, help="for about 8 GB of inputs")
-    parser.add_argument("--tensorflow", metavar="PYTHON", help="an interpreter that has it (default: install one)")
+    parser.add_argument("parts", nargs="*", metavar="PART", help="default: both")
+    parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE, help="for about 3 GB of inputs")
     flags = parser.parse_args()
     if unknown := set(flags.parts) - set(parts):
         parser.error(f"the parts are {', '.join(parts)}, not {min(unknown)}")

@@ -1,6 +1,8 @@
-"""Each format's usual library reading one file into memory on one thread. Every function returns the rows."""
+"""Each format's usual library reading one file on one thread, into a table or into the service's columns."""
 
 import tarfile
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -9,38 +11,52 @@ import pyarrow.csv
 import pyarrow.json
 import pyarrow.parquet as pq
 
-
-def parquet(path: Path) -> int:
-    return len(pq.ParquetFile(path).read(use_threads=False))
+from benchmarks.workloads import Batch
 
 
-def arrow(path: Path) -> int:
-    with pa.OSFile(str(path)) as file:  # mapping it would read nothing
-        return sum(map(len, pa.ipc.open_stream(file)))
+def _objects(values: list[str] | list[bytes]) -> np.ndarray:
+    return np.fromiter(values, object, len(values))
 
 
-def csv(path: Path) -> int:
-    return len(pyarrow.csv.read_csv(path, pyarrow.csv.ReadOptions(use_threads=False)))
+def parquet(path: Path) -> pa.Table:
+    return pq.ParquetFile(path).read(use_threads=False)
 
 
-def json_lines(path: Path) -> int:
-    return len(pyarrow.json.read_json(path, pyarrow.json.ReadOptions(use_threads=False)))
+def arrow(path: Path) -> pa.Table:
+    """This only maps the file. Joining its batches into arrays then copies it once."""
+    return pa.ipc.open_stream(pa.memory_map(str(path))).read_all()
 
 
-def text(path: Path) -> int:
-    with open(path, encoding="utf-8") as file:
-        return len(file.readlines())
+def csv(path: Path) -> pa.Table:
+    return pyarrow.csv.read_csv(path, pyarrow.csv.ReadOptions(use_threads=False))
 
 
-def tar(path: Path) -> int:
-    """What the webdataset package does, before it groups the members."""
-    with tarfile.open(path, "r|") as archive:
-        return sum(bool(archive.extractfile(member).read()) for member in archive) // 2
+def json_lines(path: Path) -> pa.Table:
+    return pyarrow.json.read_json(path, pyarrow.json.ReadOptions(use_threads=False))
 
 
-def folder(path: Path) -> int:
-    return sum(bool(file.read_bytes()) for file in path.iterdir())
+def text(path: Path) -> Iterator[Batch]:
+    yield {"text": _objects(path.read_text("utf-8").split("\n"))}
 
 
-def npy(path: Path) -> int:
-    return len(np.load(path))
+def tar(path: Path) -> Iterator[Batch]:
+    """With `tarfile`, as the webdataset package does."""
+    samples: dict[str, dict[str, bytes]] = defaultdict(dict)
+    with tarfile.open(path, "r:") as archive:
+        for member in archive:
+            key, _, suffix = member.name.partition(".")
+            samples[key][suffix] = archive.extractfile(member).read()
+    yield {
+        "__key__": _objects(list(samples)),
+        "cls": np.array([int(sample["cls"]) for sample in samples.values()]),
+        "jpg": _objects([sample["jpg"] for sample in samples.values()]),
+    }
+
+
+def folder(path: Path) -> Iterator[Batch]:
+    files = list(path.iterdir())
+    yield {"path": _objects(list(map(str, files))), "bytes": _objects(list(map(Path.read_bytes, files)))}
+
+
+def npy(path: Path) -> Iterator[Batch]:
+    yield {"data": np.load(path)}

@@ -1,4 +1,4 @@
-"""Seeded inputs for `benchmarks.formats`, made once and kept in the cache."""
+"""Seeded inputs for `benchmarks.formats` and the sweep's file sources, made once and kept in the cache."""
 
 import functools
 import gzip
@@ -114,7 +114,7 @@ def large_row_group(folder: Path) -> None:
     pq.write_table(table, folder / "large.parquet", row_group_size=rows, use_dictionary=False)
 
 
-def small_files(suffix: str, folder: Path) -> None:
+def _small_files(suffix: str, folder: Path) -> None:
     table = pa.table({"id": range(20), "text": [text[:40] for text in documents()[:20]]})
     sink = io.BytesIO()
     if suffix == "jsonl":
@@ -123,3 +123,7 @@ def small_files(suffix: str, folder: Path) -> None:
         (pq.write_table if suffix == "parquet" else pyarrow.csv.write_csv)(table, sink)
     for number in range(SMALL_FILES):
         (folder / f"{number:05}.{suffix}").write_bytes(sink.getvalue())
+
+
+def small_files_in(cache: Path, suffix: str) -> Path:
+    return cached(cache / "formats" / f"small-{suffix}", functools.partial(_small_files, suffix))

@@ -42,11 +42,11 @@ def steady_rate(counts: Iterator[int], seconds: float) -> float:
     return lap(seconds)
 
 
-def on_every_core(measure: Callable[..., float], *arguments: Any) -> float:
-    """The sum of `measure(core, *arguments)` over new processes that start together."""
+def on_every_core(measure: Callable[..., T], *arguments: Any) -> list[T]:
+    """`measure(core, *arguments)` in new processes that start together."""
     context = multiprocessing.get_context("forkserver")
     with ProcessPoolExecutor(CORES, context, _meet, (context.Barrier(CORES),)) as pool:
-        return sum(each.result() for each in [pool.submit(measure, core, *arguments) for core in range(CORES)])
+        return [each.result() for each in [pool.submit(measure, core, *arguments) for core in range(CORES)]]
 
 
 def _meet(barrier: Any) -> None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Self
 
+from benchmarks.report import table
 from dataset_client.registration import connect
 from dataset_core.protos import service_pb2 as pb
 
@@ -64,6 +65,4 @@ def spread(values: Sequence[float], digits: int = 2) -> str:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
-    print(flush=True)
+    print(table(header, [list(map(str, row)) for row in rows]), end="\n\n", flush=True)

@@ -15,12 +15,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks import sweep_data as data
 from benchmarks import sweep_functions as user
 from benchmarks.workloads import CORES, Batch
 from dataset_core.stages import packing
 
-Job = Callable[[Any], Iterable[Batch]]
 RowGroup = tuple[Path, int]
 
 SEQUENCE_LENGTH = 512
@@ -34,8 +32,12 @@ def row_groups(folder: Path) -> list[RowGroup]:
     return [(path, group) for path in sorted(folder.iterdir()) for group in range(_footer(path).num_row_groups)]
 
 
+def files(folder: Path) -> list[Path]:
+    return sorted(folder.iterdir())
+
+
 def runs_of_files(folder: Path) -> list[list[Path]]:
-    paths = sorted(folder.iterdir())
+    paths = files(folder)
     return [paths[start : start + 64] for start in range(0, len(paths), 64)]
 
 
@@ -90,8 +92,23 @@ def shuffle(piece: RowGroup) -> Iterator[Batch]:
     return map(_shuffled, read(piece))
 
 
-def read_files(paths: list[Path]) -> Iterator[Batch]:
-    yield columns(pa.concat_tables(pq.ParquetFile(path).read(use_threads=False) for path in paths))
+def read_file(read_table: Callable[[Path], pa.Table], path: Path) -> Iterator[Batch]:
+    yield columns(read_table(path).flatten())
+
+
+def read_files(read_table: Callable[[Path], pa.Table], paths: list[Path]) -> Iterator[Batch]:
+    yield columns(pa.concat_tables(map(read_table, paths)))
+
+
+def first_table(folder: Path) -> pa.Table:
+    return pq.read_table(min(folder.iterdir()))
+
+
+_held = functools.cache(first_table)
+
+
+def held_rows(piece: tuple[Path, int]) -> Iterator[Batch]:
+    yield columns(_held(piece[0]).slice(piece[1], 50_000))
 
 
 def shuffle_share(piece: tuple[Path, int]) -> Iterator[Batch]:
@@ -112,7 +129,7 @@ def shuffled_ids(run: range) -> Iterator[Batch]:
 
 
 def random_rows(run: range) -> Iterator[Batch]:
-    yield _taken(data.arrays(), _rng.integers(len(data.arrays()["label"]), size=len(run)))
+    yield _taken(user.arrays(), _rng.integers(len(user.arrays()["label"]), size=len(run)))
 
 
 _digits = functools.cache(user.Digits)
@@ -126,8 +143,12 @@ def generate(run: range) -> Iterator[Batch]:
     return _collated(user.events(run.start))
 
 
-def per_row(apply: Callable[[Iterator[user.Row]], Iterable[user.Row]]) -> Job:
-    return lambda piece: _collated(apply(_rows(columns(_table(piece)))))
+def per_row(apply: Callable[..., Iterable[user.Row]], function: Callable[..., Any], piece: RowGroup) -> Iterator[Batch]:
+    return _collated(apply(function, _rows(columns(_table(piece)))))
+
+
+def flat_map(function: Callable[[user.Row], list[user.Row]], rows: Iterable[user.Row]) -> Iterator[user.Row]:
+    return itertools.chain.from_iterable(map(function, rows))
 
 
 def features(piece: RowGroup) -> Iterator[Batch]:

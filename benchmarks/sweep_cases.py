@@ -1,20 +1,16 @@
 """The cases of `benchmarks.sweep`: each is one job, written as a pipeline and as bare code."""
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 import dataset_client as dc
+from benchmarks import formats_bare
 from benchmarks import sweep_bare as bare
-from benchmarks import sweep_data as data
 from benchmarks import sweep_functions as user
-from benchmarks.workloads import Batch
+from benchmarks.sweep_trial import Job, Trial
 
 
 @dataclass(frozen=True)
@@ -23,8 +19,9 @@ class Case:
     input: str
     batch_size: int
     pipeline: Callable[[Path], dc.Pipeline] = dc.read_parquet
-    job: bare.Job = bare.read
+    job: Job | None = bare.read  # it is pickled, so no lambda
     pieces: Callable[[Path], Sequence[Any]] = bare.row_groups
+    tf_data: str | None = None  # the same job in `sweep_tensorflow`
     protocol: str = "shm"
     adaptor: str | None = None
     epochs: bool = False  # whether the trainer starts each epoch itself, or reads one endless stream
@@ -34,10 +31,9 @@ class Case:
         # Nothing but `batch` may follow `bucket_by_length`, so such a pipeline has its `repeat` already.
         return (rows if self.epochs or rows.plan.outline.root.endless else rows.repeat()).batch(self.batch_size)
 
-    def bare_batches(self, pieces: Sequence[Any]) -> Iterator[Batch]:
-        for block in itertools.chain.from_iterable(map(self.job, pieces)):
-            for start in range(0, len(next(iter(block.values()))), self.batch_size):
-                yield {name: column[start : start + self.batch_size] for name, column in block.items()}
+    def trial(self, name: str, folder: Path, seconds: float) -> Trial:
+        pieces = self.pieces(folder)
+        return Trial(name, folder, seconds, self.batch_size, self.job, pieces, self.tf_data, self.adaptor, self.epochs)
 
 
 def _then(transform: str, *arguments: Any, **options: Any) -> Callable[[Path], dc.Pipeline]:
@@ -45,7 +41,7 @@ def _then(transform: str, *arguments: Any, **options: Any) -> Callable[[Path], d
 
 
 def _map(function: Callable[[user.Row], user.Row], what: str, source: str) -> Case:
-    return Case(what, source, 256, _then("map", function), bare.per_row(functools.partial(map, function)))
+    return Case(what, source, 256, _then("map", function), functools.partial(bare.per_row, map, function))
 
 
 def _split(key: str) -> Callable[[Path], dc.Pipeline]:
@@ -57,16 +53,21 @@ def _halves(folder: Path) -> list[dc.Pipeline]:
     return [dc.read_parquet(paths[::2]), dc.read_parquet(paths[1::2])]
 
 
-def _in_memory(folder: Path) -> pa.Table:
-    return pq.read_table(min(folder.iterdir()))
+def _tables(what: str, source: str, read: Callable[[Path], dc.Pipeline], read_table: Callable[[Path], Any]) -> Case:
+    return Case(what, source, 4096, read, functools.partial(bare.read_file, read_table), bare.files)
 
 
-_held = functools.cache(_in_memory)
+def _tiny_files(rows: int, source: str, read: Callable[[Path], dc.Pipeline], read_table: Callable[[Path], Any]) -> Case:
+    job = functools.partial(bare.read_files, read_table)
+    return Case(f"10,000 files of {rows} rows", source, 256, read, job, bare.runs_of_files)
+
+
 _SELECTED = ["x0", "label"]
 _SMALL = Case("rows of 8 bytes", "nothing", 1024, lambda _: dc.range(10**8), bare.ids, bare.runs(10**8, 2**16))
 _RAGGED = Case("lists of 1 to 512 tokens", "ragged", 256)
 _FEATURES = Case("tanh of 8 floats", "table", 256, _then("map_batches", user.features), bare.features)
 _VOLUMES = Case("rows of 20 MB from .npy", "volumes", 1, dc.read_numpy, bare.stored_row, bare.stored_rows)
+_EXAMPLES = Case("40 numbers", "tfrecord", 4096, dc.read_tfrecord, None, bare.files, "examples")
 
 CASES = {
     "rows-1k": Case(
@@ -87,7 +88,22 @@ CASES = {
     "batch-1": Case("10 columns", "table", 1),
     "batch-65536": Case("10 columns", "table", 65_536),
     "files-1": Case("one file, in row groups of a million", "one-file", 4096),
-    "files-10000": Case("10,000 files of 100 rows", "many-files", 256, job=bare.read_files, pieces=bare.runs_of_files),
+    "files-10000": _tiny_files(100, "many-files", dc.read_parquet, formats_bare.parquet),
+    "files-10000-csv": _tiny_files(20, "small-csv", dc.read_csv, formats_bare.csv),
+    "files-10000-jsonl": _tiny_files(20, "small-jsonl", dc.read_json, formats_bare.json_lines),
+    "parquet": _tables("40 numbers", "parquet", dc.read_parquet, formats_bare.parquet),
+    "arrow": _tables("40 numbers", "arrow", dc.read_arrow, formats_bare.arrow),
+    "csv": _tables("40 numbers", "csv", dc.read_csv, formats_bare.csv),
+    "jsonl": _tables("documents of 1 KB", "jsonl", dc.read_json, formats_bare.json_lines),
+    "jsonl.gz": _tables("documents of 1 KB", "jsonl.gz", dc.read_json, formats_bare.json_lines),
+    "txt": Case("lines of 1 KB", "txt", 4096, dc.read_text, formats_bare.text, bare.files),
+    "tar": Case("30 KB and a label", "tar", 256, dc.read_webdataset, formats_bare.tar, bare.files),
+    "folder": Case("files of 30 KB", "folder", 256, dc.read_files, formats_bare.folder, bare.files),
+    "npy": Case("784 floats", "npy", 256, dc.read_numpy, formats_bare.npy, bare.files),
+    "tfrecord": replace(
+        _EXAMPLES, what="records, not parsed", pipeline=functools.partial(dc.read_tfrecord, raw=True), tf_data="records"
+    ),
+    "tf.Example": _EXAMPLES,
     "select": Case(
         "2 of 10 columns", "table", 4096, _then("select", _SELECTED), functools.partial(bare.read, names=_SELECTED)
     ),
@@ -100,14 +116,14 @@ CASES = {
         "table",
         256,
         _then("filter", user.is_even),
-        bare.per_row(functools.partial(filter, user.is_even)),
+        functools.partial(bare.per_row, filter, user.is_even),
     ),
     "flat_map": Case(
         "a text to 8 words",
         "texts",
         256,
         _then("flat_map", user.words),
-        bare.per_row(lambda rows: itertools.chain.from_iterable(map(user.words, rows))),
+        functools.partial(bare.per_row, bare.flat_map, user.words),
     ),
     "shuffle": Case("10 columns", "table", 4096, _then("shuffle"), bare.shuffle),
     "shuffle-text": Case("texts of 200 characters", "texts", 256, _then("shuffle"), bare.shuffle),
@@ -145,7 +161,7 @@ CASES = {
         "32 floats and a label, shuffled",
         "nothing",
         256,
-        lambda _: dc.from_numpy(data.arrays()).shuffle(),
+        lambda _: dc.from_numpy(user.arrays()).shuffle(),
         bare.random_rows,
         bare.runs(500_000, 4096),
     ),
@@ -153,8 +169,8 @@ CASES = {
         "10 columns",
         "table",
         256,
-        lambda at: dc.from_arrow(_in_memory(at)),
-        lambda piece: [bare.columns(_held(piece[0]).slice(piece[1], 50_000))],
+        lambda at: dc.from_arrow(bare.first_table(at)),
+        bare.held_rows,
         lambda at: [(at, start) for start in range(0, 400_000, 50_000)],
     ),
     "from_indexable": Case(
@@ -175,7 +191,9 @@ CASES = {
     ),
     **{
         f"{adaptor}{suffix}": replace(case, adaptor=adaptor)
-        for adaptor in ("torch", "jax")
+        for adaptor in ("torch", "jax", "ray")
         for suffix, case in (("", _FEATURES), ("-20mb", _VOLUMES))
     },
+    "tensorflow": replace(_EXAMPLES, what="`tf.Example` of 40 numbers", batch_size=256, adaptor="tensorflow"),
+    "tensorflow-20mb": replace(_VOLUMES, tf_data="stored rows", adaptor="tensorflow"),
 }

@@ -10,6 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks import formats_data
+from benchmarks.environments import python_for
+from benchmarks.isolation import run_isolated
 from benchmarks.rates import warm
 
 LARGE_ROW_BYTES = 20_000_000
@@ -87,12 +89,15 @@ _MAKERS: dict[str, Callable[[Path], object]] = {
 }
 
 
+def _tfrecords(cache: Path, path: Path) -> None:
+    run_isolated([python_for("tensorflow-adaptor", cache), "-m", "benchmarks.sweep_tensorflow", path.absolute()], 300)
+
+
 def folder_of(name: str, cache: Path) -> Path:
-    return warm(formats_data.cached(cache / "sweep" / name, _MAKERS[name]))
-
-
-@functools.cache
-def arrays() -> dict[str, np.ndarray]:
-    """A dataset that a user holds in memory."""
-    rng, rows = np.random.default_rng(0), 500_000
-    return {"x": rng.random((rows, 32), np.float32), "label": rng.integers(0, 10, rows)}
+    """`name` is one of this module's inputs, a file format, or a format after `small-`."""
+    if name in _MAKERS:
+        return warm(formats_data.cached(cache / "sweep" / name, _MAKERS[name]))
+    if name.startswith("small-"):
+        return warm(formats_data.small_files_in(cache, name.removeprefix("small-")))
+    write = functools.partial(_tfrecords, cache) if name == "tfrecord" else formats_data.WRITERS[name]
+    return warm(formats_data.cached(cache / "formats" / name, functools.partial(formats_data.copies, name, write)))

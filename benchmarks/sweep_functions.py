@@ -1,5 +1,6 @@
 """The user's own code in `benchmarks.sweep`. Every contender runs it."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,6 +35,13 @@ def words(row: Row) -> list[Row]:
 
 def features(block: Batch) -> Batch:
     return {"x": np.tanh(np.stack([block[f"x{i}"] for i in range(8)], axis=1)), "label": block["label"]}
+
+
+@functools.cache
+def arrays() -> Batch:
+    """A dataset that a user holds in memory."""
+    rng, rows = np.random.default_rng(0), 500_000
+    return {"x": rng.random((rows, 32), np.float32), "label": rng.integers(0, 10, rows)}
 
 
 class Digits:

@@ -1,0 +1,71 @@
+"""A case of `benchmarks.sweep` in Ray Data: tasks run the bare job, and `iter_batches` cuts their blocks."""
+
+import functools
+import itertools
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
+
+import pyarrow as pa
+import ray
+
+from benchmarks.contenders.ray_data import _start_cluster
+from benchmarks.rates import endless
+from benchmarks.sweep_trial import Timing, Trial, bytes_in, train
+from benchmarks.workloads import CORES, Batch
+
+# A task has a fixed cost and delivers only when it ends, so it takes pieces until it reaches one of these.
+_TASK_SECONDS = 0.05
+_TASK_BYTES = 2**24
+_TASKS = 512
+_PREFETCH_BATCHES = 4
+
+start_cluster = functools.cache(_start_cluster)
+
+
+def in_a_task(trainer: Callable[..., Timing], *arguments: Any) -> Timing:
+    """Runs a trainer in one of Ray's processes, and leaves every CPU free for what feeds it."""
+    return ray.get(ray.remote(num_cpus=0)(trainer).remote(*arguments))
+
+
+def _pieces_in_a_task(trial: Trial) -> int:
+    list(trial.job(trial.pieces[0]))  # fills the job's caches
+    count, size, deadline = 0, 0, time.perf_counter() + _TASK_SECONDS
+    while size < _TASK_BYTES and time.perf_counter() < deadline:
+        size += sum(map(bytes_in, trial.job(trial.pieces[count % len(trial.pieces)])))
+        count += 1
+    return count
+
+
+def _dataset(trial: Trial) -> ray.data.Dataset:
+    """Ray Data has no repeat, so a long run of tasks goes round the pieces."""
+    tasks, count = (1, len(trial.pieces)) if trial.epochs else (_TASKS, _pieces_in_a_task(trial))
+
+    def blocks(task: Batch) -> Iterator[Batch]:
+        pa.set_cpu_count(1)
+        for number, offset in itertools.product(task["id"].tolist(), range(count)):
+            yield from trial.job(trial.pieces[(number * count + offset) % len(trial.pieces)])
+
+    return ray.data.range(tasks, override_num_blocks=tasks).map_batches(blocks, batch_size=None)
+
+
+def _train(trial: Trial, source: ray.data.Dataset | ray.data.DataIterator) -> Timing:
+    options = {"batch_size": trial.batch_size, "prefetch_batches": _PREFETCH_BATCHES}
+    with closing(endless(lambda: source.iter_batches(**options))) as batches:
+        return train(batches, trial.seconds)
+
+
+def _await_idle_cluster() -> None:
+    while ray.available_resources().get("CPU", 0) < CORES:
+        time.sleep(0.05)
+
+
+def run(trial: Trial) -> Timing:
+    start_cluster()
+    try:
+        if trial.adaptor == "ray":  # as Ray Train feeds its workers
+            return in_a_task(_train, trial, *_dataset(trial).streaming_split(1))
+        return _train(trial, _dataset(trial))
+    finally:
+        _await_idle_cluster()
