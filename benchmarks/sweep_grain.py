@@ -15,7 +15,7 @@ from benchmarks.sweep_trial import Timing, Trial, queue_length, train
 from benchmarks.workloads import CORES, Batch
 
 # By default every array gets a new block of shared memory, which for a small one costs more than the pipe.
-_SHARED_FROM_BYTES = 2**18
+_SHARED_FROM_BYTES = 2**20
 
 
 class _Batches(grain.experimental.FlatMapTransform):

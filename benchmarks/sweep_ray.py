@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -9,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 import ray
+from ray.data.extensions import ArrowTensorArray
 
 from benchmarks.contenders.ray_data import _start_cluster
 from benchmarks.rates import endless
@@ -16,12 +18,31 @@ from benchmarks.sweep_trial import Timing, Trial, bytes_in, train
 from benchmarks.workloads import CORES, Batch
 
 # A task has a fixed cost and delivers only when it ends, so it takes pieces until it reaches one of these.
-_TASK_SECONDS = 0.05
-_TASK_BYTES = 2**24
-_TASKS = 512
+_TASK_SECONDS = 0.1
+_TASK_BYTES = 2**25
+_TASKS = 256
 _PREFETCH_BATCHES = 4
+_WORKERS = 2 * CORES
+_LONGER = 1.5  # Its executor takes a while to reach full speed.
 
-start_cluster = functools.cache(_start_cluster)
+
+@functools.cache
+def start_cluster() -> None:
+    os.environ["RAY_kill_idle_workers_interval_ms"] = "0"  # never
+    _start_cluster()
+
+
+def _pid() -> int:
+    """Ray imports this module to run it, and so Ray Data."""
+    time.sleep(0.05)
+    return os.getpid()
+
+
+def _warm_workers() -> None:
+    """A new worker spends over a second on imports, which must not fall in a timing."""
+    task = ray.remote(num_cpus=CORES / _WORKERS)(lambda: _pid())
+    while len(set(ray.get([task.remote() for _ in range(_WORKERS)]))) < _WORKERS:
+        pass
 
 
 def in_a_task(trainer: Callable[..., Timing], *arguments: Any) -> Timing:
@@ -38,14 +59,21 @@ def _pieces_in_a_task(trial: Trial) -> int:
     return count
 
 
+def _table(block: Batch) -> pa.Table:
+    """Given arrays, Ray Data would look at every integer to infer its column's type."""
+    return pa.table(
+        {name: ArrowTensorArray.from_numpy(each) if each.ndim > 1 else each for name, each in block.items()}
+    )
+
+
 def _dataset(trial: Trial) -> ray.data.Dataset:
     """Ray Data has no repeat, so a long run of tasks goes round the pieces."""
     tasks, count = (1, len(trial.pieces)) if trial.epochs else (_TASKS, _pieces_in_a_task(trial))
 
-    def blocks(task: Batch) -> Iterator[Batch]:
+    def blocks(task: Batch) -> Iterator[pa.Table]:
         pa.set_cpu_count(1)
         for number, offset in itertools.product(task["id"].tolist(), range(count)):
-            yield from trial.job(trial.pieces[(number * count + offset) % len(trial.pieces)])
+            yield from map(_table, trial.job(trial.pieces[(number * count + offset) % len(trial.pieces)]))
 
     return ray.data.range(tasks, override_num_blocks=tasks).map_batches(blocks, batch_size=None)
 
@@ -53,7 +81,7 @@ def _dataset(trial: Trial) -> ray.data.Dataset:
 def _train(trial: Trial, source: ray.data.Dataset | ray.data.DataIterator) -> Timing:
     options = {"batch_size": trial.batch_size, "prefetch_batches": _PREFETCH_BATCHES}
     with closing(endless(lambda: source.iter_batches(**options))) as batches:
-        return train(batches, trial.seconds)
+        return train(batches, _LONGER * trial.seconds)
 
 
 def _await_idle_cluster() -> None:
@@ -63,6 +91,7 @@ def _await_idle_cluster() -> None:
 
 def run(trial: Trial) -> Timing:
     start_cluster()
+    _warm_workers()
     try:
         if trial.adaptor == "ray":  # as Ray Train feeds its workers
             return in_a_task(_train, trial, *_dataset(trial).streaming_split(1))
