@@ -36,7 +36,8 @@ def json_lines(path: Path) -> pa.Table:
 
 
 def text(path: Path) -> Iterator[Batch]:
-    yield {"text": _objects(path.read_text("utf-8").split("\n"))}
+    with open(path, encoding="utf-8", newline="\n") as file:
+        yield {"text": _objects([line.removesuffix("\n") for line in file])}
 
 
 def tar(path: Path) -> Iterator[Batch]:
@@ -54,7 +55,7 @@ def tar(path: Path) -> Iterator[Batch]:
 
 
 def folder(path: Path) -> Iterator[Batch]:
-    files = list(path.iterdir())
+    files = sorted(path.iterdir(), key=str)
     yield {"path": _objects(list(map(str, files))), "bytes": _objects(list(map(Path.read_bytes, files)))}
 
 

@@ -28,7 +28,7 @@ _LONGER = 1.5  # Its executor takes a while to reach full speed.
 
 @functools.cache
 def start_cluster() -> None:
-    os.environ["RAY_kill_idle_workers_interval_ms"] = "0"  # never
+    os.environ.update(RAY_kill_idle_workers_interval_ms="0")  # never
     _start_cluster()
 
 
@@ -38,8 +38,10 @@ def _pid() -> int:
     return os.getpid()
 
 
-def _warm_workers() -> None:
-    """A new worker spends over a second on imports, which must not fall in a timing."""
+def _settle() -> None:
+    """Waits for idle, warm workers. A new one spends over a second on imports, which must not fall in any timing."""
+    while ray.available_resources().get("CPU", 0) < CORES:
+        time.sleep(0.05)
     task = ray.remote(num_cpus=CORES / _WORKERS)(lambda: _pid())
     while len(set(ray.get([task.remote() for _ in range(_WORKERS)]))) < _WORKERS:
         pass
@@ -84,17 +86,12 @@ def _train(trial: Trial, source: ray.data.Dataset | ray.data.DataIterator) -> Ti
         return train(batches, _LONGER * trial.seconds)
 
 
-def _await_idle_cluster() -> None:
-    while ray.available_resources().get("CPU", 0) < CORES:
-        time.sleep(0.05)
-
-
 def run(trial: Trial) -> Timing:
     start_cluster()
-    _warm_workers()
+    _settle()
     try:
         if trial.adaptor == "ray":  # as Ray Train feeds its workers
             return in_a_task(_train, trial, *_dataset(trial).streaming_split(1))
         return _train(trial, _dataset(trial))
     finally:
-        _await_idle_cluster()
+        _settle()

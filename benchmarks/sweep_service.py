@@ -7,13 +7,13 @@ from benchmarks.sweep_trial import Timing, Trial, train
 from benchmarks.workloads import CORES
 
 
-def _read(trial: Trial, address: str | None = None) -> Timing:
+def _read(trial: Trial, *address: str) -> Timing:
     case, opener = CASES[trial.name], dc.distribute
     if case.adaptor == "torch":
         from dataset_client.torch import IterableDataset as opener
     elif case.adaptor == "jax":
         from dataset_client.jax import DeviceFeed as opener
-    with opener(case.served(trial.folder), address, data_transfer_protocol=case.protocol) as dataset:
+    with opener(case.served(trial.folder), *address, data_transfer_protocol=case.protocol) as dataset:
         batches = dataset.to_tf_dataset() if case.adaptor == "tensorflow" else dataset
         return train(endless(lambda: batches), trial.seconds)
 

@@ -55,8 +55,8 @@ def bytes_in(batch: Batch) -> int:
 
 
 def queue_length(batch: Batch) -> int:
-    """Workers that take turns must each be able to queue a piece while another reads its own."""
-    return 4 if bytes_in(batch) > 2**22 else 128
+    """Workers that take turns must each queue a piece while another reads its own, and fill the queue in a warm-up."""
+    return min(max(4, 2**25 // bytes_in(batch)), 128)
 
 
 def _as_arrays(batch: dict[str, Any], prefix: str = "") -> Batch:
