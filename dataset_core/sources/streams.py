@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import pyarrow as pa
+from isal import igzip, isal_zlib
 
 from dataset_core.errors import SourceError
 from dataset_core.limits import MIB
@@ -27,9 +28,9 @@ _DAMAGE = ("inflate", "decompress", "compressed stream")  # Arrow reports these 
 
 
 class _Content(io.RawIOBase):
-    """A file's bytes from `start` on, decompressed and in UTF-8."""
+    """A file's bytes from `start` on, decompressed and in UTF-8. If `quick`, ISA-L inflates, not Arrow's zlib."""
 
-    def __init__(self, handle: pa.NativeFile, start: int, codec: str | None, encoding: str) -> None:
+    def __init__(self, handle: pa.NativeFile, start: int, codec: str | None, encoding: str, quick: bool) -> None:
         self._handle, self._position, self._codec, self._encoding = handle, start, codec, encoding
         self._failures: tuple[type[Exception], ...] = (OSError,)
         handle.seek(start)
@@ -39,6 +40,9 @@ class _Content(io.RawIOBase):
 
             stream = pa.PythonFile(lzma.LZMAFile(handle), "r")  # noqa: SIM115
             self._failures = (OSError, lzma.LZMAError, EOFError)
+        elif codec == "gzip" and quick:
+            stream = pa.PythonFile(igzip.IGzipFile(fileobj=handle, mode="rb"), "r")
+            self._failures = (OSError, isal_zlib.error, EOFError)
         elif codec:
             stream = pa.CompressedInputStream(handle, "gzip" if codec == "zlib" else codec)
         self._stream = pa.transcoding_input_stream(stream, encoding, "utf-8")
@@ -55,7 +59,8 @@ class _Content(io.RawIOBase):
         except UnicodeError as error:
             raise pa.ArrowInvalid(f"it is not {self._encoding} text ({error}); pass its encoding=") from error
         except self._failures as error:
-            if isinstance(error, OSError) and not any(sign in str(error).lower() for sign in _DAMAGE):
+            damaged = isinstance(error, igzip.BadGzipFile) or any(sign in str(error).lower() for sign in _DAMAGE)
+            if isinstance(error, OSError) and not damaged:
                 raise
             raise pa.ArrowInvalid(
                 f"it is truncated, corrupt, or not {self._codec} (then pass compression=): {error}"
@@ -140,7 +145,7 @@ class StreamSource(Source):
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
         file, stop = split.locator
-        with self._open(file, max(0, split.first_byte - 1)) as content:
+        with self._open(file, max(0, split.first_byte - 1), quick=True) as content:
             size = CHUNK_BYTES if self._codec(file) else min(CHUNK_BYTES, file.size)
             yield from self.records(Opened(io.BufferedReader(content, MIB // 16), split, size, stop))
 
@@ -153,15 +158,16 @@ class StreamSource(Source):
         return SUFFIXES.get("." + file.name.rpartition(".")[2].lower())
 
     @contextlib.contextmanager
-    def _open(self, file: File, start: int) -> Iterator[_Content]:
+    def _open(self, file: File, start: int, *, quick: bool) -> Iterator[_Content]:
         with self.paths.open(file) as handle:
-            yield _Content(handle, start, self._codec(file), self.encoding)
+            yield _Content(handle, start, self._codec(file), self.encoding, quick)
 
     def _sample(self, chosen: list[File]) -> dict[File, _Sample]:
         size = max(LEAST_SAMPLE_BYTES, CHUNK_BYTES // max(1, len(chosen)))
 
         def sample(file: File) -> _Sample:
-            with self._open(file, 0) as content:
+            # Checkpoints hold the estimates, which depend on how far ahead the decompressor reads.
+            with self._open(file, 0, quick=False) as content:
                 stream: io.BufferedReader = io.BufferedReader(content)
                 batch = None
                 for batch in self.records(Opened(stream, Split(1, file.name), size)):
