@@ -95,6 +95,7 @@ def main() -> None:
     link, store, *search_path = sys.argv[1:]
     sys.path += search_path
     pa.set_cpu_count(1)
+    pa.enable_signal_handlers(False)  # Arrow would set one up for each CSV or JSON chunk
     disown_globals()
     memory, small = memoryview(mmap.mmap(int(store), 0)), bytearray()
     with Connection(int(link)) as worker:

@@ -3,8 +3,9 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +19,14 @@ from dataset_core.sources.csv_values import Notation
 from dataset_core.sources.streams import Opened, StreamSource
 
 _DELIMITERS = ("\t", ",", ";", "|")
+_FRACTION = re.compile(r"-?\d+[.,]\d+")
 _HEADER_HINT = "Pass skip_rows= if a title is above the header, names=[...] if there is no header, or delimiter=."
+
+
+class _Dialect(NamedTuple):
+    delimiter: str
+    quote_char: str | bool
+    escape_char: str | bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +49,8 @@ class CsvSource(StreamSource):
             if not chunk:
                 continue
             if not delimiter:
-                first = text.as_text(pa.array([_first_line(chunk)], pa.binary()), label, line)[0].as_py()
-                delimiter = self.delimiter or self._delimiter(first, label)
+                _check_text(first := _first_line(chunk), label, line)
+                delimiter = self.delimiter or self._delimiter(first.decode(), label)
             chunk = self._close_quotes(chunk, opened, line, delimiter)
             yield (batch := self._parse(chunk, names, delimiter, label, line))
             names = tuple(batch.schema.names)
@@ -119,32 +127,40 @@ class CsvSource(StreamSource):
     ) -> pa.RecordBatch:
         """Text columns. Without `names`, the chunk starts with the header."""
         chunk = chunk if chunk.endswith(b"\n") else chunk + b"\n"
-        dialect = {"delimiter": delimiter, "quote_char": self.quote or False, "escape_char": self.escape or False}
-
-        def parse(data: bytes, columns: list[str]) -> pa.Table:
-            return pyarrow.csv.read_csv(
-                pa.BufferReader(data),
-                pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=columns),
-                pyarrow.csv.ParseOptions(newlines_in_values=True, **dialect),
-                pyarrow.csv.ConvertOptions(column_types=_as_text(columns), check_utf8=False),
-            )
-
-        if not chunk.isascii():
-            _check_text(chunk, label, line)
+        dialect = _Dialect(delimiter, self.quote or False, self.escape or False)
+        _check_text(chunk, label, line)
         try:
-            if names:
-                table = parse(chunk, list(names))
-            else:
-                width = parse(self._first_row(chunk, delimiter), []).num_columns
-                table = parse(chunk, list(map(str, range(width))))
-                table = table[1:].rename_columns(_header(table, label))
+            header = () if names else _fields(self._first_row(chunk, delimiter), dialect)
+            table = _table(chunk, dialect, names or tuple(name or f"Unnamed: {i}" for i, name in enumerate(header)))
         except pa.ArrowInvalid as error:
             raise _ragged(str(error), chunk, label, line) from None
-        columns = [each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in table.columns]
-        return pa.record_batch(columns, names=table.schema.names)
+        batch = next(iter(table.combine_chunks().to_batches()), None) or pa.RecordBatch.from_pylist([], table.schema)
+        if header:
+            _check_header(header, batch := batch.slice(1), label)
+        return batch
 
 
-def _as_text(names: list[str]) -> pa.Schema:
+def _table(data: bytes, dialect: _Dialect, columns: tuple[str, ...]) -> pa.Table:
+    whole = pyarrow.csv.ReadOptions(use_threads=False, block_size=len(data) + 1, column_names=columns)
+    return pyarrow.csv.read_csv(pa.BufferReader(data), whole, *_options(dialect, columns))
+
+
+@functools.lru_cache(16)
+def _options(dialect: _Dialect, columns: tuple[str, ...]) -> tuple[Any, Any]:
+    return (
+        pyarrow.csv.ParseOptions(newlines_in_values=True, **dialect._asdict()),
+        pyarrow.csv.ConvertOptions(column_types=_as_text(columns), check_utf8=False),
+    )
+
+
+@functools.lru_cache(16)
+def _fields(header: bytes, dialect: _Dialect) -> tuple[str, ...]:
+    """Thousands of tiny files usually share one header, which is then parsed once."""
+    positions = tuple(map(str, range(_table(header, dialect, ()).num_columns)))
+    return tuple(column[0].as_py().strip() for column in _table(header, dialect, positions).columns)
+
+
+def _as_text(names: Sequence[str]) -> pa.Schema:
     return pa.schema(zip(names, itertools.repeat(pa.string())))
 
 
@@ -154,7 +170,8 @@ def _first_line(chunk: bytes) -> bytes:
 
 def _check_text(chunk: bytes, label: str, line: int) -> None:
     try:
-        pa.array([chunk], pa.large_binary()).cast(pa.large_string())
+        if not chunk.isascii():
+            pa.array([chunk], pa.large_binary()).cast(pa.large_string())
     except pa.ArrowInvalid:
         text.as_text(pa.array(chunk.splitlines(), pa.binary()), label, line)
 
@@ -172,15 +189,13 @@ def _quoting(delimiter: str, quote: str, escape: str | None) -> tuple[re.Pattern
     return re.compile(well_formed.encode(), re.DOTALL), re.compile(opened.encode(), re.DOTALL)
 
 
-def _header(table: pa.Table, label: str) -> list[str]:
-    names = [column[0].as_py().strip() for column in table.columns]
-    positions = list(map(str, range(len(names))))
-    numeric = any(re.fullmatch(r"-?\d+[.,]\d+", name) for name in names) or all(map(str.isdigit, names))
+def _check_header(header: tuple[str, ...], rows: pa.RecordBatch, label: str) -> None:
+    names, positions = list(header), list(map(str, range(len(header))))
+    numeric = any(map(_FRACTION.fullmatch, names)) or all(map(str.isdigit, names))
     # pandas leaves its index unnamed, and a delimiter at the end of each line makes an empty column.
-    unnamed = any(not name and any(table[i].to_pylist()) for i, name in enumerate(names) if i)
+    unnamed = any(not name and any(rows[i].to_pylist()) for i, name in enumerate(names) if i)
     if unnamed or (numeric and names != positions):
         raise SourceError(f"the first row of {label}, {names[:20]}, does not look like a header. {_HEADER_HINT}")
-    return [name or f"Unnamed: {i}" for i, name in enumerate(names)]
 
 
 def _ragged(reason: str, chunk: bytes, label: str, line: int) -> SourceError:
