@@ -10,8 +10,8 @@ from dataset_core.order.cursor import State
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive
 
-FORMAT_VERSION = 1
-_CUT = ("block_rows", "window_blocks", "open_splits", "sequential")
+FORMAT_VERSION = 2  # 1 lacks only `bundle`, and bundled nothing
+_CUT = ("block_rows", "window_blocks", "open_splits", "sequential", "bundle")
 _AFRESH = "or start from the beginning of an epoch with set_epoch()"
 
 
@@ -25,6 +25,10 @@ class Position:
 def _structure(dataset: pb.Dataset) -> str:
     text = dataset.structure
     return text if len(text) <= 500 else f"{text[:480]}...{derive(text):016x}"
+
+
+def _is_impossible(cut: pb.Cut) -> bool:
+    return cut.block_rows < 1 or cut.bundle < 0
 
 
 def save(dataset: pb.Dataset, position: Position) -> dict[str, Any]:
@@ -43,9 +47,9 @@ def save(dataset: pb.Dataset, position: Position) -> dict[str, Any]:
 def load(dataset: pb.Dataset, saved: Mapping[str, Any]) -> Position:
     if not isinstance(saved, Mapping):
         raise TypeError(f"expected the dict that state_dict() gave, got {type(saved).__name__}")
-    if saved.get("version") != FORMAT_VERSION:
+    if saved.get("version") not in range(1, FORMAT_VERSION + 1):
         raise CheckpointError(
-            f"the state has format version {saved.get('version')!r} and this release reads {FORMAT_VERSION}. "
+            f"the state has format version {saved.get('version')!r} and this release reads 1 to {FORMAT_VERSION}. "
             "Pass what state_dict() returned; if a later release saved it, upgrade dataset-service."
         )
     try:
@@ -61,7 +65,7 @@ def load(dataset: pb.Dataset, saved: Mapping[str, Any]) -> Position:
                     f"exactly the files that pipeline.files listed when the state was saved, {_AFRESH}."
                 )
         cuts = [pb.Cut(**cut) for cut in saved["cuts"]]
-        if len(cuts) != len(saved["inputs"]) or any(cut.block_rows < 1 for cut in cuts) or saved["epoch"] < 0:
+        if len(cuts) != len(saved["inputs"]) or saved["epoch"] < 0 or any(map(_is_impossible, cuts)):
             raise ValueError("its cuts or its epoch are impossible")
         return Position(int(saved["epoch"]), cuts, json.loads(json.dumps(saved["position"])))
     except CheckpointError:

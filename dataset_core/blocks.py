@@ -1,6 +1,7 @@
 """How blocks are named, and how a split is cut into them."""
 
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from dataset_core.limits import MIB
@@ -24,6 +25,11 @@ class BlockId(NamedTuple):
     @classmethod
     def from_key(cls, key: bytes) -> "BlockId":
         return cls(*_KEY.unpack(key))
+
+
+def bundle_rows(split_rows: Sequence[int], bundle: int) -> Sequence[int]:
+    """The rows of each split that blocks are named after, under a cut that reads `bundle` splits as one."""
+    return [sum(split_rows[at : at + bundle]) for at in range(0, len(split_rows), bundle)] if bundle else split_rows
 
 
 def count_parts(split_rows: int, block_rows: int) -> int:

@@ -187,8 +187,8 @@ class Scheduler:
     def _estimate(self, entry: Entry) -> int:
         if size := entry.size or entry.ledger.mean_size:
             return int(size)
-        scan = self._scan(entry)
-        rows = min(entry.ledger.cuts[entry.block.scan].block_rows, scan.split_rows[entry.block.split])
+        scan, cut = self._scan(entry), entry.ledger.cuts[entry.block.scan]
+        rows = min(cut.block_rows, scan.split_rows[entry.block.split] * (cut.bundle or 1))
         return int(rows * scan.expansion * scan.row_bytes)
 
     def _assign(self, entry: Entry, slot: Slot, now: float) -> None:

@@ -155,7 +155,7 @@ def test_what_cannot_resume_exactly_is_refused(service, tmp_path):
     for attempt, message in [
         (lambda: resume(filtered(folder, modulus=3)), "a filter.*has changed"),
         (lambda: resume(filtered(folder).repeat(2)), "saved for"),
-        (lambda: resume(filtered(folder), {**state, "version": 2}), "format version 2"),
+        (lambda: resume(filtered(folder), {**state, "version": 3}), "format version 3"),
         (lambda: resume(filtered(folder), {**state, "position": {"row": 1}}), "damaged"),
         (lambda: resume(filtered(folder), {"version": 1}), "damaged"),
         (lambda: resume(filtered(folder), job_name="shared"), "consumer_index"),

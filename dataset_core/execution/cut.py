@@ -1,10 +1,12 @@
 """Choosing the size of blocks and windows. The choice depends on the data, never on time or the cluster."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dataset_core.blocks import count_parts, handy_rows
+from dataset_core.blocks import bundle_rows, count_parts, handy_rows
 from dataset_core.errors import LimitError
+from dataset_core.execution.bundles import FEWEST_BUNDLES, bundle_size
 from dataset_core.limits import MIB
 from dataset_core.plan import Scan
 from dataset_core.protos import service_pb2 as pb
@@ -34,7 +36,16 @@ class Measures:
     expansion: float  # output rows for each input row
 
 
-def choose_cut(scan: Scan, listing: Listing, split_rows: list[int], measures: Measures) -> pb.Cut:
+def choose_cut(scan: Scan, listing: Listing, split_rows: list[int], measures: Measures, bundles: bool) -> pb.Cut:
+    bundle = 0
+    if bundles and scan.source.shareable and not scan.source.counted:
+        bundle = bundle_size(listing, FEWEST_BUNDLES if scan.shuffles else BLOCKS_OF_COSTLY_DATA)
+    cut = _cut_splits(scan, listing, bundle_rows(split_rows, bundle), measures)
+    cut.bundle = bundle
+    return cut
+
+
+def _cut_splits(scan: Scan, listing: Listing, split_rows: Sequence[int], measures: Measures) -> pb.Cut:
     """Sizes here are in input rows."""
     total, largest = max(1, sum(split_rows)), max(split_rows, default=1)
     made = max(1.0, measures.row_bytes * measures.expansion)  # output bytes for each input row
@@ -86,7 +97,7 @@ def choose_cut(scan: Scan, listing: Listing, split_rows: list[int], measures: Me
 
 def check_inherited(cut: pb.Cut, info: pb.ScanInfo, stage: str) -> None:
     """Refuses a cut made for earlier stages if the later ones make rows too large for it."""
-    block_rows = min(cut.block_rows, max(info.split_rows, default=0))
+    block_rows = min(cut.block_rows, max(bundle_rows(info.split_rows, cut.bundle), default=0))
     rows = min(block_rows * max(1, cut.window_blocks), sum(info.split_rows))
     size = rows * info.expansion * info.row_bytes
     if size > 4 * WINDOW_BYTES:

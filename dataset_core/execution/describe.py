@@ -11,7 +11,7 @@ import pyarrow as pa
 from dataset_core import limits
 from dataset_core.arrays.types import is_settled
 from dataset_core.errors import DataServiceError, LimitError, SourceError
-from dataset_core.execution.bundles import bundled, open_split
+from dataset_core.execution.bundles import bundle_size, bundled, open_split
 from dataset_core.execution.chain import Chain, Passage
 from dataset_core.execution.cut import BLOCK_INPUT_BYTES, Measures, choose_cut
 from dataset_core.execution.reading import no_rows, take_rows
@@ -44,7 +44,7 @@ class Prepared:
     schemas: list[pa.Schema]  # the source's, then each stage's
 
 
-def describe_scan(scan: Scan, chain: Chain, skip_budget: int) -> tuple[pb.ScanInfo, Prepared]:
+def describe_scan(scan: Scan, chain: Chain, skip_budget: int, bundles: bool) -> tuple[pb.ScanInfo, Prepared]:
     try:
         listing = scan.source.inspect()
     except DataServiceError:
@@ -56,7 +56,7 @@ def describe_scan(scan: Scan, chain: Chain, skip_budget: int) -> tuple[pb.ScanIn
     measures = _measure(scan, passage)
     check_row_size(measures.row_bytes, "the first rows")
     files = list(dict.fromkeys(split.file for split in listing.splits if split.file))
-    numbers = {file: number for number, file in enumerate(files)}
+    numbers = {file: number for number, file in enumerate(dict.fromkeys(span.split.file for span in spans))}
     rows = [span.rows for span in spans]
     keep_count = all(stage.keeps_count or isinstance(stage, Shuffle) for stage in scan.stages)
     info = pb.ScanInfo(
@@ -71,7 +71,7 @@ def describe_scan(scan: Scan, chain: Chain, skip_budget: int) -> tuple[pb.ScanIn
         summary=f"{'' if scan.source.counted else 'about '}{sum(rows):,} rows"
         + (f" in {len(files):,} files from {files[0]}" if files else ""),
         stages=[scan.source.name, *(stage.label for stage in scan.stages), "store"],
-        cut=choose_cut(scan, listing, rows, measures),
+        cut=choose_cut(scan, listing, rows, measures, bundles),
         single_reader=not scan.source.shareable,
     )
     return info, Prepared(spans, _schemas(scan, _needed(scan, listing.schema), passage))
@@ -86,7 +86,7 @@ def check_row_size(size: float, where: str) -> None:
 
 def _narrow(listing: Listing, scan: Scan) -> list[Span]:
     spans, offset = [], 0
-    for split in bundled(scan.source, listing):
+    for split in bundled(listing.splits, bundle_size(listing) if scan.source.counted else 0):
         start = max(0, scan.start - offset)
         stop = split.rows if scan.stop is None else min(split.rows, scan.stop - offset)
         if stop > start:

@@ -44,6 +44,24 @@ def take_rows(source: IndexedSource, rows: range | NDArray[np.int64], schema: pa
         return Read(no_rows(schema), last=False, failure=error)
 
 
+def decoded(source: Source, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema) -> pa.RecordBatch:
+    """What a source has read from this row of a split on, with the dataset's columns and types."""
+    name = split.label or source.name
+    with reading(name, split.first_row + row):
+        batch = source.decode(batch, split, row, schema)
+        if batch.schema.equals(schema):
+            return batch
+        columns = []
+        for field in schema:
+            try:
+                columns.append(batch[field.name].cast(field.type))
+            except (KeyError, pa.ArrowException) as error:
+                raise SourceError(
+                    f"column {field.name!r} of {name} does not fit the dataset's type {field.type}: {error}"
+                ) from error
+        return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
 class SplitReader:
     """Goes forward through one split. After a transient error it opens the split again and catches up."""
 
@@ -60,7 +78,8 @@ class SplitReader:
                 used = min(len(batch), stop - self.row)
                 if self.row + used > start:
                     unwanted = max(0, start - self.row)
-                    parts.append(self._decode(batch.slice(unwanted, used - unwanted), self.row + unwanted))
+                    wanted = batch.slice(unwanted, used - unwanted)
+                    parts.append(decoded(self._source, wanted, self._split, self.row + unwanted, self._schema))
                 self._ahead = batch.slice(used) if used < len(batch) else None
                 self.row += used
             if not self._source.counted:
@@ -87,10 +106,6 @@ class SplitReader:
                 self._ahead = retry_transient(self._next)
         return self._ahead
 
-    def _decode(self, batch: pa.RecordBatch, row: int) -> pa.RecordBatch:
-        with reading(self._name, self._split.first_row + row):
-            return self._conform(self._source.decode(batch, self._split, row, self._schema))
-
     def _next(self) -> pa.RecordBatch | None:
         self._batches = self._batches or self._open()
         try:
@@ -105,19 +120,6 @@ class SplitReader:
             if len(batch) > behind:
                 yield batch.slice(behind)
             behind = max(0, behind - len(batch))
-
-    def _conform(self, batch: pa.RecordBatch) -> pa.RecordBatch:
-        if batch.schema.equals(self._schema):
-            return batch
-        columns = []
-        for field in self._schema:
-            try:
-                columns.append(batch[field.name].cast(field.type))
-            except (KeyError, pa.ArrowException) as error:
-                raise SourceError(
-                    f"column {field.name!r} of {self._name} does not fit the dataset's type {field.type}: {error}"
-                ) from error
-        return pa.RecordBatch.from_arrays(columns, schema=self._schema)
 
 
 def read_scattered(reader: SplitReader, rows: NDArray[np.int64]) -> Read:

@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from dataset_core.blocks import BlockId, part_rows
 from dataset_core.errors import DataServiceError, SchemaError, to_failure
-from dataset_core.execution.bundles import open_split
+from dataset_core.execution.bundles import bundled, open_split
 from dataset_core.execution.chain import Chain
 from dataset_core.execution.cut import check_inherited
-from dataset_core.execution.describe import Prepared, check_row_size, describe_scan
+from dataset_core.execution.describe import Prepared, Span, check_row_size, describe_scan
 from dataset_core.execution.reading import OpenReaders, Read, no_rows, read_scattered, take_rows
 from dataset_core.order.permutations import permute_range, spread_range
 from dataset_core.plan import Plan
@@ -53,17 +53,26 @@ class Runner:
         self._plan = plan
         self._chains = [Chain(scan) for scan in plan.scans]
         self._prepared: list[Prepared] = []
+        self._bundled: dict[tuple[int, int], list[Span]] = {}  # by scan and size
         self._schema = pa.schema([])
         self._readers = OpenReaders(0)
         self._writer: Writer | None = None
 
     def describe(self) -> pb.Description:
+        description, saving = self._describe(bundles=True), self._plan.saving
+        # A snapshot that was begun with a block for each tiny file is finished, and recognised, that way.
+        if saving and any(info.cut.bundle for info in description.scans) and (found := saving.found_recipe()):
+            unbundled = self._describe(bundles=False)
+            return unbundled if saving.writer(unbundled).manifest.recipe == found else description
+        return description
+
+    def _describe(self, *, bundles: bool) -> pb.Description:
         budget = self._plan.outline.skip_budget
-        scans = [describe_scan(*pair, budget) for pair in zip(self._plan.scans, self._chains, strict=True)]
+        scans = [describe_scan(*pair, budget, bundles) for pair in zip(self._plan.scans, self._chains, strict=True)]
         for scan, (info, _) in zip(self._plan.scans, scans, strict=True):
             if scan.cut_by is not None:
                 earlier = dataclasses.replace(scan, stages=scan.stages[: scan.cut_by])
-                info.cut.CopyFrom(describe_scan(earlier, Chain(earlier), budget)[0].cut)
+                info.cut.CopyFrom(describe_scan(earlier, Chain(earlier), budget, bundles)[0].cut)
                 check_inherited(info.cut, info, scan.stages[-1].label)
         schema = _common_schema([prepared.schemas[-1] for _, prepared in scans])
         description = pb.Description(
@@ -77,7 +86,7 @@ class Runner:
 
     def adopt(self, description: pb.Description) -> None:
         """Takes the description, whichever process made it, as the basis of all blocks."""
-        self._prepared = pickle.loads(description.prepared)
+        self._prepared, self._bundled = pickle.loads(description.prepared), {}
         self._schema = _common_schema([prepared.schemas[-1] for prepared in self._prepared])
         self._writer = self._plan.saving.writer(description) if self._plan.saving else None
         self._readers.close()
@@ -96,7 +105,7 @@ class Runner:
 
     def _compute(self, block: BlockId, cut: pb.Cut) -> Computed:
         scan, prepared = self._plan.scans[block.scan], self._prepared[block.scan]
-        span, began = prepared.spans[block.split], time.perf_counter()
+        span, began = self._span(block, cut), time.perf_counter()
         rows = self._rows(block, cut)
         numbers = range(span.split.first_row + rows.start, span.split.first_row + rows.stop)
         place = self.place(block, cut)
@@ -110,7 +119,7 @@ class Runner:
                 scan.source, numbers if run.origins is None else run.origins, prepared.schemas[0], span.split
             )
         elif cut.sequential:
-            read = self._read(block, rows, cut.block_rows)
+            read = self._read(block, rows, cut)
         else:
             picked = span.start + spread_range(range(rows.start - span.start, rows.stop - span.start), span.rows)
             run.origins = span.split.first_row + picked
@@ -134,25 +143,31 @@ class Runner:
 
     def place(self, block: BlockId, cut: pb.Cut) -> str:
         """Names a block for people."""
-        scan, split = self._plan.scans[block.scan], self._prepared[block.scan].spans[block.split].split
+        scan, split = self._plan.scans[block.scan], self._span(block, cut).split
         rows = self._rows(block, cut)
         if not (cut.sequential or isinstance(scan.source, IndexedSource)):
             return f"some of rows {split.first_row} to {split.first_row + split.rows - 1} of {split.label}"
         name = split.label or (f"the shuffled {scan.source.name}" if scan.fully_permuted else scan.source.name)
         return f"rows {split.first_row + rows.start} to {split.first_row + rows.stop - 1} of {name}"
 
+    def _span(self, block: BlockId, cut: pb.Cut) -> Span:
+        spans, key = self._prepared[block.scan].spans, (block.scan, cut.bundle)
+        if cut.bundle and key not in self._bundled:
+            self._bundled[key] = [Span(each, 0, each.rows) for each in bundled([s.split for s in spans], cut.bundle)]
+        return self._bundled.get(key, spans)[block.split]
+
     def _rows(self, block: BlockId, cut: pb.Cut) -> range:
         if not self._plan.scans[block.scan].source.counted:
             return range(block.part * cut.block_rows, (block.part + 1) * cut.block_rows)
-        span = self._prepared[block.scan].spans[block.split]
+        span = self._span(block, cut)
         rows = part_rows(span.rows, cut.block_rows, block.part)
         return range(span.start + rows.start, span.start + rows.stop)
 
-    def _read(self, block: BlockId, rows: range, block_rows: int) -> Read:
+    def _read(self, block: BlockId, rows: range, cut: pb.Cut) -> Read:
         source, prepared = self._plan.scans[block.scan].source, self._prepared[block.scan]
-        span, name = prepared.spans[block.split], block[:4]
+        span, name = self._span(block, cut), (*block[:4], cut.bundle)
         ends = source.counted and rows.stop == span.start + span.rows
-        batch_rows = len(rows) if ends and not block.part else block_rows
+        batch_rows = len(rows) if ends and not block.part else cut.block_rows
         reader = self._readers.take(name, rows.start) or open_split(source, span.split, prepared.schemas[0], batch_rows)
         read = reader.read(rows.start, rows.stop)
         if ends or read.failure:

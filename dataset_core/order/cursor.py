@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from dataset_core.arrays.picks import Refs
-from dataset_core.blocks import BlockId, count_parts
+from dataset_core.blocks import BlockId, bundle_rows, count_parts
 from dataset_core.protos import service_pb2 as pb
 
 State = dict[str, Any]
@@ -39,8 +39,8 @@ class Forecast(NamedTuple):
 
 def expected_parts(info: pb.ScanInfo) -> list[int]:
     """The number of blocks in each split. A remainder that could not be foreseen is a block of its own."""
-    size = info.cut.block_rows
-    return [count_parts(rows, size) if info.counted else -(-rows // size) for rows in info.split_rows]
+    size, splits = info.cut.block_rows, bundle_rows(info.split_rows, info.cut.bundle)
+    return [count_parts(rows, size) if info.counted else -(-rows // size) for rows in splits]
 
 
 @dataclass(eq=False)

@@ -231,12 +231,15 @@ class Cut(google.protobuf.message.Message):
     WINDOW_BLOCKS_FIELD_NUMBER: builtins.int
     OPEN_SPLITS_FIELD_NUMBER: builtins.int
     SEQUENTIAL_FIELD_NUMBER: builtins.int
+    BUNDLE_FIELD_NUMBER: builtins.int
     block_rows: builtins.int
     window_blocks: builtins.int
     """0 when blocks stay in source order"""
     open_splits: builtins.int
     sequential: builtins.bool
     """a split's blocks are read in turn; else each on its own, from all over the split"""
+    bundle: builtins.int
+    """if not 0, this many uncounted splits are read as one, and blocks are numbered accordingly"""
     def __init__(
         self,
         *,
@@ -244,8 +247,9 @@ class Cut(google.protobuf.message.Message):
         window_blocks: builtins.int = ...,
         open_splits: builtins.int = ...,
         sequential: builtins.bool = ...,
+        bundle: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_rows", b"block_rows", "open_splits", b"open_splits", "sequential", b"sequential", "window_blocks", b"window_blocks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_rows", b"block_rows", "bundle", b"bundle", "open_splits", b"open_splits", "sequential", b"sequential", "window_blocks", b"window_blocks"]) -> None: ...
 
 global___Cut = Cut
 

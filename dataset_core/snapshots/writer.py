@@ -42,11 +42,12 @@ class Saving:
             for scan, info, schema in zip(plan.scans, description.scans, source_schemas, strict=True)
         ]
         schema = pa.ipc.read_schema(pa.py_buffer(description.schema))
+        cuts = [info.cut for info in description.scans]
         recipe = {
             **self.recipe,
             "input": inputs,
             "columns": [f"{field.name}: {field.type}" for field in schema],
-            "block size": [info.cut.block_rows for info in description.scans],
+            "block size": [[cut.block_rows, cut.bundle] if cut.bundle else cut.block_rows for cut in cuts],
         }
         blocks = [pb.ScanInfo(split_rows=expected_parts(info), exact=True) for info in description.scans]
         notes = {
@@ -57,6 +58,11 @@ class Saving:
         for info in description.scans:
             info.exact, info.row_bytes, info.expansion = False, 128, 1 / info.cut.block_rows
             info.cut.window_blocks = min(1, info.cut.window_blocks)  # there are no rows to interleave
+
+    def found_recipe(self) -> dict[str, Any] | None:
+        with self.folder.errors("read"):
+            found = self.folder.manifest()
+        return found.recipe if found else None
 
     def writer(self, description: pb.Description) -> "Writer":
         schema = pa.ipc.read_schema(pa.py_buffer(description.schema))

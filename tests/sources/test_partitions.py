@@ -6,6 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dataset_client as dc
+from dataset_core.sources.parquet import ParquetSource
 from tests.contract import check_contract
 from tests.sources.writers import rows_of, write
 
@@ -31,12 +32,10 @@ def by_id(pipeline):
 def test_select_reads_only_its_columns_and_keeps_the_order(names, folder, monkeypatch):
     shuffled = dc.read_parquet(folder).shuffle()
     expected = [{name: row[name] for name in names} for row in rows_of(shuffled)]
-    asked, read = [], pq.ParquetFile.iter_batches
-    monkeypatch.setattr(
-        pq.ParquetFile, "iter_batches", lambda *given, **options: asked.append(given[3]) or read(*given, **options)
-    )
+    decoded, read = [], ParquetSource.read
+    monkeypatch.setattr(ParquetSource, "read", lambda *given: (decoded.append(b) or b for b in read(*given)))
     assert rows_of(shuffled.select(names)) == expected
-    assert asked[-1] == [name for name in names if name in ("id", "x")]
+    assert set(decoded[-1].schema.names) == set(names)
 
 
 def test_keys_become_columns(folder):
