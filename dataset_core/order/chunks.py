@@ -21,7 +21,7 @@ from dataset_core.order.cursor import Context, Counted, Cursor, Ledger, State
 from dataset_core.outline import Outline
 from dataset_core.protos import service_pb2 as pb
 
-CHUNK_ROWS = 1 << 17
+CHUNK_ROWS = 1 << 18
 # Listing other consumers' rows and dropping them is cheaper than stepping over so few.
 _SMALL_GAP = 4096
 

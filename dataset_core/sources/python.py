@@ -25,7 +25,9 @@ PATIENCE_ROWS = 20_000
 
 def as_row(item: Any, columns: tuple[str, ...] | None) -> dict[str, Any]:
     """A new dict, since a generator may yield the same one again with other values."""
-    if type(item) is dict or isinstance(item, Mapping):  # the first test is ten times quicker
+    if type(item) is dict and columns is None:  # ten times quicker than the next test
+        return item.copy()
+    if isinstance(item, Mapping):
         return dict(item) if columns is None else {name: item[name] for name in columns}
     if not isinstance(item, tuple):
         item, columns = (item,), columns or ("data",)

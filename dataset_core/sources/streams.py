@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import pyarrow as pa
 from isal import igzip, isal_zlib
@@ -42,7 +42,7 @@ class _Content(io.RawIOBase):
             self._failures = (OSError, lzma.LZMAError, EOFError)
         elif codec == "gzip" and quick:
             stream = pa.PythonFile(igzip.IGzipFile(fileobj=handle, mode="rb"), "r")
-            self._failures = (OSError, isal_zlib.error, EOFError)
+            self._failures = (OSError, cast(type[Exception], isal_zlib.error), EOFError)
         elif codec:
             stream = pa.CompressedInputStream(handle, "gzip" if codec == "zlib" else codec)
         self._stream = pa.transcoding_input_stream(stream, encoding, "utf-8")

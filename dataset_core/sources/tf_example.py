@@ -144,8 +144,9 @@ class Examples:
 
     def _values(self, name: str) -> tuple[pa.Array, Offsets, NDArray[np.bool_]]:
         """A feature's values end to end, how many each record has, and which records have the feature."""
-        features = _join(self.names.get(name, []))
-        features = features.where(np.diff(features.rows, append=-1) != 0)  # of two with one key, the last counts
+        features = _join(parts := self.names.get(name, []))
+        if len(parts) > 1:
+            features = features.where(np.diff(features.rows, append=-1) != 0)  # of two with one key, the last counts
         features = features.where(features.starts < features.stops)
         present = np.zeros(self._count, bool)
         if not len(features.rows):
@@ -158,7 +159,7 @@ class Examples:
         unpacked = {_SECOND: _ONE_FLOAT, _THIRD: _ONE_VARINT}.get(kind, _FIRST)
         runs = _join(list(self._repeated(_Spans(features.rows, starts, stops), unpacked)))
         values, counts = self._run_values(kind, runs)
-        return values, np.bincount(runs.rows, counts, self._count).astype(np.int64), present
+        return values, np.bincount(runs.rows, counts, self._count).astype(np.int64, copy=False), present
 
     def _run_values(self, kind: int, runs: _Spans) -> tuple[pa.Array, Offsets | None]:
         """The values, and how many each run has: None for one each."""
