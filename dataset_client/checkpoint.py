@@ -10,8 +10,8 @@ from dataset_core.order.cursor import State
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive
 
-FORMAT_VERSION = 2  # 1 lacks only `bundle`, and bundled nothing
-_CUT = ("block_rows", "window_blocks", "open_splits", "sequential", "bundle")
+FORMAT_VERSION = 2  # 1 differs only in lacking `bundle` and `run_blocks`, which were 0
+_CUT = ("block_rows", "window_blocks", "open_splits", "sequential", "bundle", "run_blocks")
 _AFRESH = "or start from the beginning of an epoch with set_epoch()"
 
 
@@ -28,7 +28,7 @@ def _structure(dataset: pb.Dataset) -> str:
 
 
 def _is_impossible(cut: pb.Cut) -> bool:
-    return cut.block_rows < 1 or cut.bundle < 0
+    return cut.block_rows < 1 or cut.bundle < 0 or cut.run_blocks < 0
 
 
 def save(dataset: pb.Dataset, position: Position) -> dict[str, Any]:

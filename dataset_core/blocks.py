@@ -22,6 +22,10 @@ class BlockId(NamedTuple):
     def key(self) -> bytes:
         return _KEY.pack(*self)
 
+    def run(self, run_blocks: int) -> tuple[int, ...]:
+        """Names the blocks that one reader gives in turn: this many, or with 0 all of the split's."""
+        return (*self[:4], self.part // run_blocks if run_blocks else 0)
+
     @classmethod
     def from_key(cls, key: bytes) -> "BlockId":
         return cls(*_KEY.unpack(key))
@@ -35,6 +39,11 @@ def bundle_rows(split_rows: Sequence[int], bundle: int) -> Sequence[int]:
 def count_parts(split_rows: int, block_rows: int) -> int:
     """How many blocks a split has. A short remainder joins the block before it."""
     return max(1, (split_rows + block_rows // 2) // block_rows) if split_rows else 0
+
+
+def count_runs(split_parts: list[int], run_blocks: int) -> list[int]:
+    """How many times each split is read, unless the cut is sequential."""
+    return [-(-parts // run_blocks) for parts in split_parts] if run_blocks else split_parts
 
 
 def part_rows(split_rows: int, block_rows: int, part: int) -> range:

@@ -43,6 +43,7 @@ class Reader:
 class Entry:
     key: bytes
     block: BlockId
+    run: tuple[int, ...]
     ledger: "Ledger"
     rank: int
     readers: int = 0  # the bits of those that want it
@@ -93,7 +94,7 @@ class Ledger:
         self.pace = Pace()
         self.mean_size = 0.0
         self.latest_unreachable: frozenset[str] = frozenset()  # for the last reader held up by any
-        self.positions: dict[tuple[int, ...], dict[Slot, int]] = {}  # each open split's next part, by executor
+        self.positions: dict[tuple[int, ...], dict[Slot, int]] = {}  # each open run's next part, by executor
         self.benched: dict[Slot, float] = {}  # executors that lost a race, and until when
 
     def join(self, client: str, number: int) -> Reader:
@@ -215,7 +216,9 @@ class Ledger:
         held, find, bit = [], self.entries.get, reader.bit
         for key in keys:
             if (entry := find(key)) is None:
-                entry = self.entries[key] = Entry(key, BlockId.from_key(key), self, next(self._ranks))
+                block = BlockId.from_key(key)
+                run = block.run(self.cuts[block.scan].run_blocks)
+                entry = self.entries[key] = Entry(key, block, run, self, next(self._ranks))
             if entry.readers:
                 entry.readers |= bit
             else:
@@ -255,7 +258,7 @@ class Ledger:
         if outcome.rows:
             self.mean_size += (outcome.bytes - self.mean_size) / (8 if self.mean_size else 1)
         if outcome.last:
-            self.positions.pop(entry.block[:4], None)
+            self.positions.pop(entry.run, None)
         stages = self.dataset.record.description.scans[entry.block.scan].stages
         for stage, seconds in zip(stages, report.seconds, strict=False):
             totals.stage_seconds[stage] += seconds

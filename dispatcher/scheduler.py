@@ -125,14 +125,14 @@ class Scheduler:
         waiting: list[Entry] = []  # for the executor that has their split open
         stalled: set[tuple[int, ...]] = set()
         for entry in ledger.missing_in_order():
-            if entry.block[:4] in stalled:
+            if entry.run in stalled:
                 waiting.append(entry)
                 continue
             fits = self._fits(entry, depth)
             if reader := self._nearest_reader(entry, allowed):
                 slot = reader if fits(reader) else None
                 if not slot:
-                    stalled.add(entry.block[:4])
+                    stalled.add(entry.run)
                     waiting.append(entry)
             else:
                 owned = self._owners_slots(entry, allowed)
@@ -140,7 +140,7 @@ class Scheduler:
                 if not slot and not owned:
                     break
                 if not slot and ledger.cuts[entry.block.scan].sequential:
-                    stalled.add(entry.block[:4])
+                    stalled.add(entry.run)
             if slot:
                 self._assign(entry, slot, now)
                 yield True
@@ -152,13 +152,13 @@ class Scheduler:
         """Lets idle executors read a busy split too, where catching up costs less than they would add."""
         pace, tried = ledger.pace, set()
         for entry in waiting:
-            if entry.block[:4] in tried or self._scan(entry).single_reader:
+            if entry.run in tried or self._scan(entry).single_reader:
                 continue
             idle = list(filter(allowed, self._cluster.slots_under(1)))
             if not idle:
                 return
             owned, part = self._owners_slots(entry, allowed), entry.block.part
-            at = ledger.positions.get(entry.block[:4], {})
+            at = ledger.positions.get(entry.run, {})
             fitting = filter(self._fits(entry, 1), owned or idle)
             behind = {slot: part - at[slot] if at.get(slot, part + 1) <= part else part for slot in fitting}
             slot = min(behind, key=behind.__getitem__, default=None)
@@ -166,7 +166,7 @@ class Scheduler:
                 self._assign(entry, slot, now)
                 yield True
             else:
-                tried.add(entry.block[:4])
+                tried.add(entry.run)
 
     def _fits(self, entry: Entry, depth: int) -> Callable[[Slot], bool]:
         size, urgent = self._estimate(entry), bool(entry.awaited)
@@ -177,7 +177,7 @@ class Scheduler:
         return sorted(filter(allowed, owner.slots), key=lambda slot: len(slot.queue)) if owner else []
 
     def _nearest_reader(self, entry: Entry, allowed: Callable[[Slot], bool]) -> Slot | None:
-        at = entry.ledger.positions.get(entry.block[:4], {})
+        at = entry.ledger.positions.get(entry.run, {})
         before = (slot for slot, part in at.items() if part <= entry.block.part and allowed(slot))
         return max(before, key=at.__getitem__, default=None)
 
@@ -194,10 +194,11 @@ class Scheduler:
     def _assign(self, entry: Entry, slot: Slot, now: float) -> None:
         ledger, worker, block = entry.ledger, slot.worker, entry.block
         cut, scan = ledger.cuts[block.scan], self._scan(entry)
-        if cut.sequential and not entry.attempts:
-            ledger.positions.setdefault(block[:4], {})[slot] = block.part + 1
-            if scan.counted and block.part + 1 == count_parts(scan.split_rows[block.split], cut.block_rows):
-                del ledger.positions[block[:4]]
+        if (cut.sequential or cut.run_blocks) and not entry.attempts:
+            ledger.positions.setdefault(entry.run, {})[slot] = block.part + 1
+            last = scan.counted and block.part + 1 == count_parts(scan.split_rows[block.split], cut.block_rows)
+            if last or (cut.run_blocks and (block.part + 1) % cut.run_blocks == 0):
+                del ledger.positions[entry.run]
             if len(ledger.positions) > MOST_OPEN_SPLITS:  # `take` leaves splits unfinished in every pass
                 del ledger.positions[next(iter(ledger.positions))]
         attempt = self._cluster.start(slot, entry, now, self._estimate(entry))

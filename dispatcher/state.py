@@ -146,7 +146,7 @@ class State:
             elif failure := self._failure(subject, report, worker):
                 subject.ledger.fail(subject, failure)
             else:
-                subject.ledger.positions.get(subject.block[:4], {}).pop(attempt.slot, None)
+                subject.ledger.positions.get(subject.run, {}).pop(attempt.slot, None)
                 subject.ledger.requeue(subject)
 
     def _failure(self, subject: Entry | Registered, report: pb.Report, worker: Worker) -> pb.Failure | None:

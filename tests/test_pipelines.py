@@ -12,6 +12,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import dataset_client as dc
+from dataset_core.execution import cut
+from dataset_core.sources.parquet import ParquetSource
+from tests.contract import check_contract
 from tests.support import ids, plain, write_ids
 
 
@@ -231,6 +234,20 @@ def test_large_rows_are_drawn_from_all_over_their_row_groups(tmp_path):
     rows = list(blocks)
     assert sorted(ids(rows)) == list(range(3, 1500))
     assert np.median(ids(rows, "span")) > 600
+
+
+@pytest.mark.parametrize(("room", "readings"), [(2**30, 1), (2**22, 2), (0, 4)])
+def test_large_rows_wait_for_later_windows_as_far_as_memory_allows(room, readings, tmp_path, monkeypatch, service):
+    table = pa.table({"id": np.arange(768), "blob": pa.repeat(bytes(8000), 768)})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=64, use_dictionary=False)
+    monkeypatch.setattr(cut, "WINDOW_BYTES", 2**20)
+    monkeypatch.setattr(cut, "OPEN_READERS_BYTES", room)
+    pipeline, groups, read = dc.read_parquet(tmp_path).shuffle().batch(96), [], ParquetSource.read
+    batches = check_contract(pipeline, service, expected=range(768))
+    assert min(len(set(batch["id"] // 64)) for batch in batches) >= 11
+    monkeypatch.setattr(ParquetSource, "read", lambda *given: groups.append(given[1].first_row) or read(*given))
+    list(pipeline)
+    assert groups.count(64) == readings
 
 
 def test_random_functions_repeat_exactly_and_leave_the_callers_state_alone():

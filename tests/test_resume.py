@@ -186,10 +186,19 @@ def golden_pipelines():
 @pytest.mark.parametrize("name", golden_pipelines())
 def test_the_order_and_checkpoints_of_format_1(service, name):
     expected, pipeline = json.loads((GOLDEN / "order-1.json").read_text())[name], golden_pipelines()[name].batch(4)
-    assert ids(pipeline) == expected["ids"]
+    assert (ids(pipeline) == expected["ids"]) == (name != "large rows")  # these are now cut otherwise
     with dc.distribute(pipeline, service) as dataset:
+        dataset.load_state_dict({**expected["state after 3 batches"], "position": None})
+        assert ids(dataset) == expected["ids"]
         dataset.load_state_dict(expected["state after 3 batches"])
         assert ids(dataset) == expected["ids"][12:]
+
+
+def test_a_checkpoint_of_format_2_in_the_middle_of_runs(service):
+    expected = json.loads((GOLDEN / "runs-2.json").read_text())
+    with dc.distribute(dc.read_parquet(GOLDEN / "large").shuffle(2).batch(4), service) as dataset:
+        dataset.load_state_dict(expected["state"])
+        assert ids(dataset)[::10] == expected["every tenth id"]
 
 
 def test_dispatcher_state_of_format_1(cluster, tmp_path):

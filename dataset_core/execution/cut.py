@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dataset_core.blocks import bundle_rows, count_parts, handy_rows
+from dataset_core.blocks import bundle_rows, count_parts, count_runs, handy_rows
 from dataset_core.errors import LimitError
 from dataset_core.execution.bundles import FEWEST_BUNDLES, bundle_size
 from dataset_core.limits import MIB
@@ -26,6 +26,7 @@ MANY_PLACES = 256
 MOST_PLACES = 2048
 LARGE_ROWS_IN_A_BLOCK = 16
 MOST_REREAD_BLOCK_BYTES = 16 * MIB
+MOST_RUN_BLOCKS = 8
 OPEN_READERS_BYTES = 512 * MIB
 
 
@@ -83,16 +84,18 @@ def _cut_splits(scan: Scan, listing: Listing, split_rows: Sequence[int], measure
             # A second block from one split adds nothing to a window, and costs another reading.
             share = math.ceil(total / len(split_rows or [0]) / math.ceil(total / window))
             block_rows = max(settle(max(rows, floor)), min(share, int(handy)))
-    mean_rows = total / max(1, sum(count_parts(size, block_rows) for size in split_rows))
+    parts = [count_parts(size, block_rows) for size in split_rows]
+    mean_rows = total / max(1, sum(parts))
     most: float = MOST_PLACES if asked else MANY_PLACES
     if not (asked or large_rows):  # small rows mix well in half the memory, given enough places
         most = min(most, max(FEWEST_PLACES, window / 2 / mean_rows))
-    return pb.Cut(
-        block_rows=block_rows,
-        window_blocks=max(1, round(min(window / mean_rows, most))),
-        open_splits=_open_splits(len(split_rows), listing.reader_bytes) if sequential else 0,
-        sequential=sequential,
-    )
+    cut = pb.Cut(block_rows=block_rows, window_blocks=max(1, round(min(window / mean_rows, most))))
+    if sequential:
+        cut.sequential, cut.open_splits = True, _open_splits(len(split_rows), listing.reader_bytes)
+    elif not isinstance(scan.source, IndexedSource):
+        room = OPEN_READERS_BYTES / max(1.0, measures.input_bytes) - 2 * largest  # two are being read
+        cut.run_blocks, cut.open_splits = _runs(parts, cut.window_blocks, room / mean_rows)
+    return cut
 
 
 def check_inherited(cut: pb.Cut, info: pb.ScanInfo, stage: str) -> None:
@@ -110,6 +113,20 @@ def check_inherited(cut: pb.Cut, info: pb.ScanInfo, stage: str) -> None:
 def _power_of_two(rows: float) -> int:
     """Blocks then hold whole batches of the usual sizes, and small changes in a sample seldom move the cut."""
     return 1 << round(math.log2(max(1.0, rows)))
+
+
+def _runs(parts: list[int], window_blocks: int, spare_blocks: float) -> tuple[int, int]:
+    """How many blocks to take from one reading of a split, and how many such runs are open.
+
+    All but the first block of each wait in an executor, as they were read, for the next windows.
+    """
+    best, fewest = (0, 0), sum(parts)
+    for run_blocks in range(2, MOST_RUN_BLOCKS + 1):
+        runs = sum(count_runs(parts, run_blocks))
+        open_runs = math.ceil(runs / max(1, runs // window_blocks))
+        if runs < fewest and open_runs * (run_blocks - 1) <= spare_blocks:
+            best, fewest = (run_blocks, open_runs), runs
+    return best
 
 
 def _open_splits(splits: int, reader_bytes: int) -> int:

@@ -122,16 +122,34 @@ class SplitReader:
             behind = max(0, behind - len(batch))
 
 
-def read_scattered(reader: SplitReader, rows: NDArray[np.int64]) -> Read:
-    """These rows, which are sorted, holding no more than as many others at a time."""
-    parts = []
-    with contextlib.closing(reader):
-        for some in np.split(rows, np.flatnonzero(np.diff(rows // len(rows))) + 1):
-            read = reader.read(int(some[0]), int(some[-1]) + 1)
-            if read.failure:
-                return read
-            parts.append(picks.take(read.batch, some - some[0]))
-    return Read(pa.concat_batches(parts), last=False)
+class SpreadReader:
+    """Some blocks that each have rows from all over a split, got in one pass and held until their turns."""
+
+    def __init__(self, reader: SplitReader, blocks: dict[int, NDArray[np.int64]]) -> None:
+        """`blocks` has the sorted rows of each, by the `start` that it will be asked for with."""
+        self._parts: dict[int, list[pa.RecordBatch]] = {start: [] for start in blocks}
+        self.row, self._failed = min(blocks), None
+        rows, step = np.concatenate(list(blocks.values())), max(map(len, blocks.values()))
+        edges = [*range(rows.min(), rows.max() + 1, step), int(rows.max()) + 1]  # only a block of others is held
+        pieces = [np.split((some - edges[0]) % step, some.searchsorted(edges[1:-1])) for some in blocks.values()]
+        with contextlib.closing(reader):
+            for start, stop, *wanted in zip(edges[:-1], edges[1:], *pieces, strict=True):
+                if (read := reader.read(start, stop)).failure:
+                    self._failed = Read(read.batch.slice(0, 0), last=False, failure=read.failure)
+                    break
+                for parts, some in zip(self._parts.values(), wanted, strict=True):
+                    parts.append(picks.take(read.batch, some))
+
+    def read(self, start: int, stop: int) -> Read:
+        wanted, self.row = self._parts[start], stop
+        self._parts = {at: parts for at, parts in self._parts.items() if at > start}
+        return self._failed or Read(pa.concat_batches(wanted), last=False)
+
+    def close(self) -> None:
+        self._parts = {}
+
+
+Reader = SplitReader | SpreadReader
 
 
 class OpenReaders:
@@ -139,23 +157,26 @@ class OpenReaders:
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
-        self._readers: dict[SplitReader, tuple[object, int]] = {}  # each one's name, and when it was kept
+        self._readers: dict[Reader, tuple[tuple[int, ...], int]] = {}  # each one's name, and when it was kept
         self._blocks = 0
 
-    def take(self, name: object, row: int) -> SplitReader | None:
+    def take(self, name: tuple[int, ...], row: int) -> Reader | None:
         """Removes and returns the reader of this name that is nearest before `row`."""
         self._blocks += 1
         usable = [reader for reader, (its, _) in self._readers.items() if its == name and reader.row <= row]
         best = max(usable, key=lambda reader: reader.row, default=None)
+        # Runs come round in turn, so those of this lap that were kept before this one have gone to other executors.
+        passed = self._readers[best][1] if isinstance(best, SpreadReader) else 0
         if best:
             del self._readers[best]
-        for reader, (_, kept) in list(self._readers.items()):
-            if len(self._readers) >= self._capacity or self._blocks - kept > 2 * self._capacity + 64:
+        for reader, (its, kept) in list(self._readers.items()):
+            stale = self._blocks - kept > 2 * self._capacity + 64 or (kept < passed and its[:3] == name[:3])
+            if stale or len(self._readers) >= self._capacity:
                 del self._readers[reader]
                 reader.close()
         return best
 
-    def keep(self, name: object, reader: SplitReader) -> None:
+    def keep(self, name: tuple[int, ...], reader: Reader) -> None:
         self._readers[reader] = (name, self._blocks)
 
     def close(self) -> None:

@@ -6,15 +6,17 @@ import time
 from dataclasses import dataclass
 
 import cloudpickle
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from dataset_core.blocks import BlockId, part_rows
+from dataset_core.blocks import BlockId, count_parts, part_rows
 from dataset_core.errors import DataServiceError, SchemaError, to_failure
 from dataset_core.execution.bundles import bundled, open_split
 from dataset_core.execution.chain import Chain
 from dataset_core.execution.cut import check_inherited
 from dataset_core.execution.describe import Prepared, Span, check_row_size, describe_scan
-from dataset_core.execution.reading import OpenReaders, Read, no_rows, read_scattered, take_rows
+from dataset_core.execution.reading import OpenReaders, Read, SpreadReader, no_rows, take_rows
 from dataset_core.order.permutations import permute_range, spread_range
 from dataset_core.plan import Plan
 from dataset_core.protos import service_pb2 as pb
@@ -118,12 +120,10 @@ class Runner:
             read = take_rows(
                 scan.source, numbers if run.origins is None else run.origins, prepared.schemas[0], span.split
             )
-        elif cut.sequential:
-            read = self._read(block, rows, cut)
         else:
-            picked = span.start + spread_range(range(rows.start - span.start, rows.stop - span.start), span.rows)
-            run.origins = span.split.first_row + picked
-            read = read_scattered(open_split(scan.source, span.split, prepared.schemas[0], len(rows)), picked)
+            if not cut.sequential:
+                run.origins = span.split.first_row + _spread(rows, span)
+            read = self._read(block, rows, cut)
         run.failure, reading = read.failure, time.perf_counter() - began
         passage = self._chains[block.scan].run(read.batch, run, derive(scan.seed, *alone), prepared.schemas[1:])
         batch = passage.batches[-1] if passage.batches[-1] is not None else no_rows(self._schema)
@@ -164,14 +164,28 @@ class Runner:
         return range(span.start + rows.start, span.start + rows.stop)
 
     def _read(self, block: BlockId, rows: range, cut: pb.Cut) -> Read:
-        source, prepared = self._plan.scans[block.scan].source, self._prepared[block.scan]
-        span, name = self._span(block, cut), (*block[:4], cut.bundle)
+        source, schema = self._plan.scans[block.scan].source, self._prepared[block.scan].schemas[0]
+        span, name = self._span(block, cut), (*block.run(cut.run_blocks), cut.block_rows, cut.bundle, cut.run_blocks)
         ends = source.counted and rows.stop == span.start + span.rows
-        batch_rows = len(rows) if ends and not block.part else cut.block_rows
-        reader = self._readers.take(name, rows.start) or open_split(source, span.split, prepared.schemas[0], batch_rows)
+        reader = self._readers.take(name, rows.start)
+        if cut.sequential:
+            batch_rows = len(rows) if ends and not block.part else cut.block_rows
+            reader = reader or open_split(source, span.split, schema, batch_rows)
+        else:
+            size = cut.run_blocks or 1
+            parts = range(block.part, min(count_parts(span.rows, cut.block_rows), (block.part // size + 1) * size))
+            ends = len(parts) == 1
+            if not reader:
+                run = [self._rows(block._replace(part=part), cut) for part in parts]
+                blocks = {each.start: _spread(each, span) for each in run}
+                reader = SpreadReader(open_split(source, span.split, schema, max(map(len, run))), blocks)
         read = reader.read(rows.start, rows.stop)
         if ends or read.failure:
             reader.close()
         else:  # also after the last block of an uncounted split: blocks beyond it may have been drawn
             self._readers.keep(name, reader)
         return read
+
+
+def _spread(rows: range, span: Span) -> NDArray[np.int64]:
+    return span.start + spread_range(range(rows.start - span.start, rows.stop - span.start), span.rows)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from dataset_core.arrays.picks import Refs
-from dataset_core.blocks import BlockId, bundle_rows, count_parts
+from dataset_core.blocks import BlockId, bundle_rows, count_parts, count_runs
 from dataset_core.protos import service_pb2 as pb
 
 State = dict[str, Any]
@@ -59,7 +59,9 @@ class Context:
 
     def __post_init__(self) -> None:
         self.parts = list(map(expected_parts, self.scans))
-        self.ends = [list(itertools.accumulate(parts)) for parts in self.parts]
+        self.blocks_in = list(map(sum, self.parts))
+        self.runs = [count_runs(parts, info.cut.run_blocks) for parts, info in zip(self.parts, self.scans, strict=True)]
+        self.ends = [list(itertools.accumulate(runs)) for runs in self.runs]
 
     def first_slot(self, owner: object, blocks: list[Counted]) -> int:
         """Where these blocks, which are always the same for one owner, start in `blocks`."""

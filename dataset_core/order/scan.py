@@ -1,6 +1,6 @@
 """The cursor of one source: which blocks form each window, and the place in the current one.
 
-A *run* is a sequence of blocks read in order: a whole split if the cut is sequential, else one block.
+A *run* is a sequence of blocks read in order: a whole split if the cut is sequential, else `run_blocks` or one.
 Windows draw on `open_splits` runs in turn. Where a split's length is only estimated, a window is drawn
 as if the estimate held, and the blocks' `last` flags then say which runs really ended. So a window
 depends on the outcomes before it and never on timing.
@@ -53,14 +53,14 @@ class Lap:
     def __init__(self, context: Context, scan: int, copy: int, lap: int) -> None:
         info = self.info = context.scans[scan]
         self._name, cut = (scan, copy, lap), info.cut
-        self._parts, self._ends = context.parts[scan], context.ends[scan]
-        self._blocks = self._ends[-1] if self._ends else 0
-        self._whole_splits = cut.sequential or not cut.window_blocks
-        self._runs = len(self._parts) if self._whole_splits else self._blocks
+        self._parts, self._blocks = context.parts[scan], context.blocks_in[scan]
+        self._split_runs, self._ends = context.runs[scan], context.ends[scan]
+        self._whole_splits, self._run_blocks = cut.sequential or not cut.window_blocks, cut.run_blocks or 1
+        self._runs = len(self._parts) if self._whole_splits or not self._ends else self._ends[-1]
         # The scan's number is left out of the seed: an input of `mix` has the order that it has alone.
         seed, self._order = derive(info.seed, 0, copy, lap), None
         if cut.window_blocks:
-            self._order = permutation(self._runs, seed) if cut.sequential else space_out(self._parts, seed)
+            self._order = permutation(self._runs, seed) if cut.sequential else space_out(self._split_runs, seed)
         # Windows are made equal, so that the last one is not a few poorly mixed blocks.
         self._windows = max(1, int(self._blocks / cut.window_blocks + 0.75)) if cut.window_blocks else 0
 
@@ -74,7 +74,9 @@ class Lap:
     def seems_last(self, split: int, part: int) -> bool:
         """A split that outlasts its estimate is expected to end at twice that, then four times."""
         times, rest = divmod(part + 1, self._parts[split])
-        return not self._whole_splits or (not rest and times & (times - 1) == 0)
+        if not self._whole_splits:
+            return not (rest and (part + 1) % self._run_blocks)
+        return not rest and times & (times - 1) == 0
 
     def draw(self, draw: Draw) -> tuple[list[BlockId], Draw]:
         """The next window's blocks, and what would be left if none of their runs ended."""
@@ -114,7 +116,7 @@ class Lap:
         if self._whole_splits:
             return number, 0
         split = bisect.bisect_right(self._ends, number)
-        return split, number - (self._ends[split] - self._parts[split])
+        return split, (number - (self._ends[split] - self._split_runs[split])) * self._run_blocks
 
 
 class ScanCursor(Cursor):

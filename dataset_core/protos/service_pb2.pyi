@@ -232,6 +232,7 @@ class Cut(google.protobuf.message.Message):
     OPEN_SPLITS_FIELD_NUMBER: builtins.int
     SEQUENTIAL_FIELD_NUMBER: builtins.int
     BUNDLE_FIELD_NUMBER: builtins.int
+    RUN_BLOCKS_FIELD_NUMBER: builtins.int
     block_rows: builtins.int
     window_blocks: builtins.int
     """0 when blocks stay in source order"""
@@ -240,6 +241,8 @@ class Cut(google.protobuf.message.Message):
     """a split's blocks are read in turn; else each on its own, from all over the split"""
     bundle: builtins.int
     """if not 0, this many uncounted splits are read as one, and blocks are numbered accordingly"""
+    run_blocks: builtins.int
+    """if not 0 and not sequential, this many of a split's blocks come from one reading of it"""
     def __init__(
         self,
         *,
@@ -248,8 +251,9 @@ class Cut(google.protobuf.message.Message):
         open_splits: builtins.int = ...,
         sequential: builtins.bool = ...,
         bundle: builtins.int = ...,
+        run_blocks: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["block_rows", b"block_rows", "bundle", b"bundle", "open_splits", b"open_splits", "sequential", b"sequential", "window_blocks", b"window_blocks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["block_rows", b"block_rows", "bundle", b"bundle", "open_splits", b"open_splits", "run_blocks", b"run_blocks", "sequential", b"sequential", "window_blocks", b"window_blocks"]) -> None: ...
 
 global___Cut = Cut
 

@@ -36,7 +36,9 @@ class Data:
         self.filtered = rng.random() < 0.5
         cut = pb.Cut(block_rows=rng.choice([2, 4, 8]), sequential=not counted or rng.random() < 0.5)
         if shuffled:
-            cut.window_blocks, cut.open_splits = rng.randint(1, 5), rng.randint(1, 3) * cut.sequential
+            cut.window_blocks, cut.open_splits = rng.randint(1, 5), rng.randint(1, 3)
+            cut.run_blocks = 0 if cut.sequential else rng.choice([0, 2, 3])
+            cut.open_splits *= bool(cut.sequential or cut.run_blocks)
         self.scan = pb.ScanInfo(
             split_rows=self.sizes if counted else [rng.randint(1, 20) for _ in self.sizes],
             counted=counted,
