@@ -1,6 +1,6 @@
 """A dataset as a `tf.data.Dataset`. See docs/tensorflow.md."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,15 +9,17 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from dataset_client.columns import as_columns, as_ticks, end_to_end, refuse_null_rows
+from dataset_client.tf_generator import Parts, from_generator
 from dataset_core.arrays.types import RaggedTensorType, Spec, fixed_shape, is_ragged, numpy_dtype
 
 if TYPE_CHECKING:
     from dataset_client.dataset import DataServiceDataset
 
 _Shape = tuple[int | None, ...]
-# A column's `tf.TypeSpec`, and the function that makes a value of that type from its NumPy form.
-_Conversion = tuple[Any, Callable[[Any], Any]]
+# A column's `tf.TypeSpec`, and the function that makes the parts of such a value from its NumPy form.
+_Conversion = tuple[Any, Callable[[Any], Parts]]
 _TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+_MOST_STACKED_ROWS = 2**14
 
 
 def to_tf_dataset(dataset: "DataServiceDataset") -> Any:
@@ -30,14 +32,24 @@ def to_tf_dataset(dataset: "DataServiceDataset") -> Any:
     batch = _batch_shape(schema, dataset.element_spec)
     signature, convert = _struct(pa.struct(schema), batch, "")
 
-    def epoch() -> Iterator[dict[str, Any]]:
+    def epoch() -> Generator[Parts, None, None]:
         with iter(dataset) as batches:
             yield from map(convert, map(as_columns, batches))
 
     # The dataset reads ahead itself. If TensorFlow did too, `state_dict` would be ahead of the trainer.
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False
-    return tf.data.Dataset.from_generator(epoch, output_signature=signature).with_options(options)
+    return from_generator(epoch, signature, _worth_stacking(signature, batch)).with_options(options)
+
+
+def _worth_stacking(signature: Any, batch: _Shape) -> list[bool]:
+    """Whether each part is a short column of one number a row, which costs less to copy than to hand over alone."""
+    short = all(size is None or size <= _MOST_STACKED_ROWS for size in batch)
+    return [
+        short and isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string and spec.shape.rank == len(batch)
+        for spec in tf.nest.flatten(signature)
+        for _ in tf.nest.flatten(spec, expand_composites=True)
+    ]
 
 
 def _batch_shape(schema: pa.Schema, spec: dict[str, Spec]) -> _Shape:
@@ -51,9 +63,10 @@ def _batch_shape(schema: pa.Schema, spec: dict[str, Spec]) -> _Shape:
 
 def _struct(kind: pa.StructType, leading: _Shape, prefix: str) -> _Conversion:
     fields = {field.name: _column(field.type, leading, prefix + field.name) for field in kind}
+    converters = [(name, fields[name][1]) for name in sorted(fields)]  # as `tf.nest` orders a dict
     return (
         {name: spec for name, (spec, _) in fields.items()},
-        lambda values: {name: convert(values[name]) for name, (_, convert) in fields.items()},
+        lambda values: [part for name, convert in converters for part in convert(values[name])],
     )
 
 
@@ -73,10 +86,10 @@ def _column(kind: pa.DataType, leading: _Shape, name: str) -> _Conversion:
         raise _no_type(kind, name)
     flat_spec, convert = _dense(scalar, (None, *tail), name)
 
-    def to_ragged(rows: NDArray[Any]) -> Any:
+    def to_ragged(rows: NDArray[Any]) -> Parts:
         values, shapes = end_to_end(rows, name)
         lengths = [np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1)) for axis in range(varying)]
-        return tf.RaggedTensor.from_nested_row_lengths(convert(values.reshape(-1, *tail)), lengths, validate=False)
+        return convert(values.reshape(-1, *tail)) + [np.append(0, each.cumsum()) for each in lengths]
 
     return tf.RaggedTensorSpec(shape + row_shape, flat_spec.dtype, varying), to_ragged
 
@@ -85,14 +98,14 @@ def _dense(kind: pa.DataType, shape: _Shape, name: str) -> _Conversion:
     dtype = numpy_dtype(kind)
     if dtype.kind != "O":
         held = tf.as_dtype(as_ticks(np.empty(0, dtype)).dtype)
-        return tf.TensorSpec(shape, held), lambda values: as_ticks(np.asarray(values, dtype))
+        return tf.TensorSpec(shape, held), lambda values: [as_ticks(np.asarray(values, dtype))]
     if not (kind in _TEXT or pa.types.is_fixed_size_binary(kind)):
         raise _no_type(kind, name)
 
-    def to_strings(values: Any) -> NDArray[Any]:
+    def to_strings(values: Any) -> Parts:
         strings = np.asarray(values, object)
         refuse_null_rows(strings, name)
-        return strings
+        return [strings]
 
     return tf.TensorSpec(shape, tf.string), to_strings
 

@@ -1,6 +1,7 @@
 """`to_tf_dataset`, in an environment with TensorFlow."""
 
 import decimal
+import signal
 
 import ml_dtypes
 import numpy as np
@@ -88,6 +89,66 @@ def test_each_pass_is_an_epoch_and_a_state_resumes(service):
         del iterator
         dataset.load_state_dict(state)
         assert first + ids(batches.as_numpy_iterator()) == ids(pipeline.iterate(epoch=1))
+
+
+@pytest.mark.parametrize("size", [None, 2])
+def test_columns_of_one_type_keep_their_own_values(service, size):
+    kinds = [np.bool_, np.uint8, np.uint64, np.int64, np.float16, ml_dtypes.bfloat16, np.float32]
+    values = np.random.default_rng(0).integers(0, 4, (3, 5))
+    columns = {f"{9 - i}-{kind.__name__}": values[i].astype(kind) for i in range(3) for kind in kinds}
+    pipeline = dc.from_numpy(columns | {"wide": values.T.copy()})
+    pipeline = pipeline.batch(size) if size else pipeline
+    with dc.distribute(pipeline, service) as dataset:
+        batches = list(dataset.to_tf_dataset().as_numpy_iterator())
+    assert list(batches[0]) == [*columns, "wide"]
+    assert all(batches[0][name].dtype == column.dtype for name, column in columns.items())
+    assert list(map(listed, batches)) == list(map(listed, pipeline))
+
+
+def test_the_position_is_exact_after_every_batch(service):
+    pipeline = dc.from_arrow(pa.concat_tables([TABLE] * 20)).batch(2)
+    with dc.distribute(pipeline, service) as plain, dc.distribute(pipeline, service) as dataset:
+        for _ in zip(plain, dataset.to_tf_dataset(), strict=True):
+            assert dataset.state_dict() == plain.state_dict()
+
+
+def test_dropping_an_iterator_closes_the_one_under_it(service, monkeypatch):
+    opened = []
+    with dc.distribute(dc.range(10).repeat().batch(2), service) as dataset:
+        start = type(dataset).__iter__
+        monkeypatch.setattr(type(dataset), "__iter__", lambda self: opened.append(start(self)) or opened[-1])
+        iterator = iter(dataset.to_tf_dataset())
+        next(iterator)
+        del iterator
+        (reader,) = opened
+        assert next(reader, None) is None
+
+
+def test_ctrl_c_while_reading_is_a_keyboard_interrupt(service, monkeypatch):
+    monkeypatch.setattr(
+        "dataset_client.tensorflow.as_columns", lambda batch: signal.raise_signal(signal.SIGINT) or batch
+    )
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    try:
+        with dc.distribute(dc.range(10).batch(2), service) as dataset, pytest.raises(KeyboardInterrupt):
+            list(dataset.to_tf_dataset())
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def test_a_compiled_loop_reads_to_the_end(service):
+    @tf.function
+    def total(batches):
+        result = tf.constant(0, tf.int64)
+        for batch in batches:
+            result += tf.reduce_sum(batch["id"])
+        return result
+
+    with dc.distribute(dc.range(10).batch(4), service) as dataset:
+        batches = dataset.to_tf_dataset()
+        assert batches.cardinality() == tf.data.UNKNOWN_CARDINALITY
+        assert total(batches) == 45
+        assert total(batches.repeat(2)) == 90
 
 
 def test_keras_fits_on_the_local_cluster():
