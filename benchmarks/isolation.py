@@ -18,9 +18,9 @@ from pathlib import Path
 
 import psutil
 
-_CHECKOUT = Path(__file__).resolve().parent.parent
-_UNSHARE = ("unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child")
-_ENVIRONMENT = {
+CHECKOUT = Path(__file__).resolve().parent.parent
+UNSHARE = ("unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--fork", "--kill-child")
+ENVIRONMENT = {
     "NO_GCE_CHECK": "true",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Makes Ray use 127.0.0.1 without looking for a route out.
@@ -54,9 +54,9 @@ def run_isolated(command: Sequence[str | Path], timeout: float) -> int:
     }
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, tempfile.TemporaryFile() as log:
         process = subprocess.Popen(
-            [*_UNSHARE, sys.executable, "-m", "benchmarks.isolation", *command],
-            cwd=_CHECKOUT,
-            env={**inherited, **_ENVIRONMENT, "PYTHONPATH": str(_CHECKOUT), "TMPDIR": scratch},
+            [*UNSHARE, sys.executable, "-m", "benchmarks.isolation", *command],
+            cwd=CHECKOUT,
+            env={**inherited, **ENVIRONMENT, "PYTHONPATH": str(CHECKOUT), "TMPDIR": scratch},
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,

@@ -11,8 +11,9 @@ import pyarrow as pa
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from benchmarks.contenders.queues import queue_length
 from benchmarks.rates import endless
-from benchmarks.sweep_trial import Timing, Trial, bytes_in, queue_length, train
+from benchmarks.sweep_trial import Timing, Trial, bytes_in, train
 from benchmarks.workloads import CORES, Batch
 
 # A DataLoader sends arrays through a pipe and tensors through shared memory, which can win only on larger ones.
@@ -73,6 +74,6 @@ def run(trial: Trial) -> Timing:
 
     def load(shared: bool) -> Timing:
         with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
-            return pool.submit(_load, trial, shared, queue_length(batch)).result()
+            return pool.submit(_load, trial, shared, queue_length(bytes_in(batch))).result()
 
     return max(map(load, [False, True] if shareable else [False]), key=lambda timing: timing.rate)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchmarks.environments import python_for
-from benchmarks.isolation import _CHECKOUT, _ENVIRONMENT, _UNSHARE, CommandFailed
+from benchmarks.isolation import CHECKOUT, ENVIRONMENT, UNSHARE, CommandFailed
 
 _CALL_SECONDS = 60
 
@@ -25,9 +25,9 @@ def _host(python: Path) -> Iterator[Callable[[str, Any], Any]]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, tempfile.TemporaryFile() as log, near:
         with far:
             process = subprocess.Popen(
-                [*_UNSHARE, sys.executable, "-m", "benchmarks.isolation", *command],
-                cwd=_CHECKOUT,
-                env={**inherited, **_ENVIRONMENT, "PYTHONPATH": str(_CHECKOUT), "TMPDIR": scratch},
+                [*UNSHARE, sys.executable, "-m", "benchmarks.isolation", *command],
+                cwd=CHECKOUT,
+                env={**inherited, **ENVIRONMENT, "PYTHONPATH": str(CHECKOUT), "TMPDIR": scratch},
                 stdin=far.fileno(),
                 stdout=log,
                 stderr=log,

@@ -12,7 +12,7 @@ import pyarrow as pa
 import ray
 from ray.data.extensions import ArrowTensorArray
 
-from benchmarks.contenders.ray_data import _start_cluster
+from benchmarks.contenders import ray_data
 from benchmarks.rates import endless
 from benchmarks.sweep_trial import Timing, Trial, bytes_in, train
 from benchmarks.workloads import CORES, Batch
@@ -29,7 +29,7 @@ _LONGER = 1.5  # Its executor takes a while to reach full speed.
 @functools.cache
 def start_cluster() -> None:
     os.environ.update(RAY_kill_idle_workers_interval_ms="0")  # never
-    _start_cluster()
+    ray_data.start_cluster()
 
 
 def _pid() -> int:

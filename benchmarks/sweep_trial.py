@@ -54,11 +54,6 @@ def bytes_in(batch: Batch) -> int:
     return sum(sum(map(len, each)) if each.dtype == object else each.nbytes for each in batch.values())
 
 
-def queue_length(batch: Batch) -> int:
-    """Workers that take turns must each queue a piece while another reads its own, and fill the queue in a warm-up."""
-    return min(max(4, 2**25 // bytes_in(batch)), 128)
-
-
 def _as_arrays(batch: dict[str, Any], prefix: str = "") -> Batch:
     """A framework's tensors as arrays, and the fields of a struct as columns."""
     arrays = {}

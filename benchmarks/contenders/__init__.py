@@ -1,4 +1,4 @@
-"""Who competes. Each module here has `run(workload, cache, setting, seconds)`, which gives a `Measurement`.
+"""Who competes. Each contender's module has `run(workload, cache, setting, seconds)`, which gives a `Measurement`.
 
 Every contender makes its batches in other processes than the trainer's, and may use all the cores.
 """

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
+from benchmarks.contenders.queues import queue_length
 from benchmarks.measure import Epochs, Measurement, measure
 from benchmarks.pieces import list_pieces, share_of
 from benchmarks.workloads import CORES, Batch, Workload
@@ -33,8 +34,7 @@ def run(workload: Workload, cache: Path, setting: str, seconds: float) -> Measur
             batch_size=None,
             num_workers=CORES,
             persistent_workers=True,
-            # Workers take turns, so one must be able to queue a row group while another reads its own.
-            prefetch_factor=4 if workload.batch_bytes > 2**22 else 128,
+            prefetch_factor=queue_length(workload.batch_bytes),
             collate_fn=_as_is if setting == "arrays" else None,
         )
         if setting == "arrays":

@@ -23,7 +23,7 @@ _PASSES = 24
 _BLOCKS = 2048
 
 
-def _start_cluster() -> None:
+def start_cluster() -> None:
     # Even with usage statistics off, Ray asks cloud metadata servers where it runs, unless this file says.
     home = Path(tempfile.mkdtemp())
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -50,7 +50,7 @@ def _dataset(workload: Workload, cache: Path) -> ray.data.Dataset:
 
 def run(workload: Workload, cache: Path, setting: str, seconds: float) -> Measurement:
     def start() -> Iterable[Batch]:
-        _start_cluster()
+        start_cluster()
         dataset, prefetch = _dataset(workload, cache), int(setting.split("=")[1])
         epochs = Epochs(
             lambda: dataset.iter_batches(batch_size=workload.batch_size, drop_last=True, prefetch_batches=prefetch)
