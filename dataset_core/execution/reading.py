@@ -147,38 +147,3 @@ class SpreadReader:
 
     def close(self) -> None:
         self._parts = {}
-
-
-Reader = SplitReader | SpreadReader
-
-
-class OpenReaders:
-    """The readers that one executor keeps between blocks. One that others have taken over goes stale."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._readers: dict[Reader, tuple[tuple[int, ...], int]] = {}  # each one's name, and when it was kept
-        self._blocks = 0
-
-    def take(self, name: tuple[int, ...], row: int) -> Reader | None:
-        """Removes and returns the reader of this name that is nearest before `row`."""
-        self._blocks += 1
-        usable = [reader for reader, (its, _) in self._readers.items() if its == name and reader.row <= row]
-        best = max(usable, key=lambda reader: reader.row, default=None)
-        # Runs come round in turn, so those of this lap that were kept before this one have gone to other executors.
-        passed = self._readers[best][1] if isinstance(best, SpreadReader) else 0
-        if best:
-            del self._readers[best]
-        for reader, (its, kept) in list(self._readers.items()):
-            stale = self._blocks - kept > 2 * self._capacity + 64 or (kept < passed and its[:3] == name[:3])
-            if stale or len(self._readers) >= self._capacity:
-                del self._readers[reader]
-                reader.close()
-        return best
-
-    def keep(self, name: tuple[int, ...], reader: Reader) -> None:
-        self._readers[reader] = (name, self._blocks)
-
-    def close(self) -> None:
-        while self._readers:
-            self._readers.popitem()[0].close()

@@ -16,7 +16,8 @@ from dataset_core.execution.bundles import bundled, open_split
 from dataset_core.execution.chain import Chain
 from dataset_core.execution.cut import check_inherited
 from dataset_core.execution.describe import Prepared, Span, check_row_size, describe_scan
-from dataset_core.execution.reading import OpenReaders, Read, SpreadReader, no_rows, take_rows
+from dataset_core.execution.open_readers import OpenReaders
+from dataset_core.execution.reading import Read, SpreadReader, no_rows, take_rows
 from dataset_core.order.permutations import permute_range, spread_range
 from dataset_core.plan import Plan
 from dataset_core.protos import service_pb2 as pb
