@@ -25,6 +25,7 @@ class Case:
     protocol: str = "shm"
     adaptor: str | None = None
     epochs: bool = False  # whether the trainer starts each epoch itself, or reads one endless stream
+    one_shape: bool = True  # of all its batches; Ray Data cuts across blocks, and so cannot keep shapes apart
 
     def served(self, folder: Path) -> dc.Pipeline:
         rows = self.pipeline(folder)
@@ -147,6 +148,7 @@ CASES = {
         64,
         lambda at: dc.read_parquet(at).repeat().bucket_by_length("tokens", bare.BUCKETS),
         bare.bucket,
+        one_shape=False,
     ),
     "decode_image": Case("PNG files of 32 by 32", "thumbnails", 100, _then("decode_image", size=32), bare.decode),
     **{

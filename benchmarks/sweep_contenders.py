@@ -28,7 +28,9 @@ def _bare_job_for(*adaptors: str) -> Callable[[Case], bool]:
 PEERS = {
     "dataloader": Peer("DataLoader", Entry("benchmarks.sweep_dataloader:run"), _bare_job_for("torch", "jax")),
     "grain": Peer("Grain", Entry("benchmarks.sweep_grain:run", "grain"), _bare_job_for()),
-    "ray": Peer("Ray Data", Entry("benchmarks.sweep_ray:run", _RAY), _bare_job_for("ray")),
+    "ray": Peer(
+        "Ray Data", Entry("benchmarks.sweep_ray:run", _RAY), lambda case: case.one_shape and _bare_job_for("ray")(case)
+    ),
     "tf": Peer("tf.data", Entry("benchmarks.sweep_tensorflow:run", _TENSORFLOW), lambda case: bool(case.tf_data)),
 }
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import dataset_client as dc
+from dataset_core.execution import describe
 from dataset_core.limits import MIB
 from tests.support import DEADLINE, Cluster, ids, plain, side_by_side, write_ids
 
@@ -98,6 +99,13 @@ def test_files_stay_on_their_worker(roster, tmp_path, mode):
     rows = list(roster.read(pipeline, processing_mode=mode))
     assert ids(rows) == ids(pipeline)
     assert sorted(sorted(set(files)) for files in by_worker(rows, "file")) == [[0, 3, 6], [1, 4], [2, 5]]
+
+
+def test_tiny_files_that_are_read_together_reach_every_worker(roster, tmp_path, monkeypatch):
+    monkeypatch.setattr(describe, "bundle_size", lambda _: 3)
+    roster.workers(3)
+    rows = roster.read(tagged(dc.read_parquet(write_ids(tmp_path, [1] * 9))), processing_mode=Policy.FILE)
+    assert by_worker(rows, "file") == [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
 
 
 @pytest.mark.parametrize("mode", [Policy.DATA, Policy.FILE_OR_DATA, Policy.HINT])

@@ -31,7 +31,7 @@ CONTENDERS = {
     contender.name: contender
     for contender in (
         _ours("shm", tuple(WORKLOADS)),
-        # Shuffling large rows costs more as the dataset grows, up to about 8 windows.
+        # Shuffling large rows costs more as the dataset grows, once its rows cannot all wait in the executors.
         Contender("large", "dataset-service, 10x the files", "ours", "ours", None, ("images",), ("shm 10",)),
         _ours("tcp", ("tensors",)),
         _ours("grpc", ("tensors",)),
