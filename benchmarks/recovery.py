@@ -3,7 +3,9 @@
 import itertools
 import os
 import signal
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
 
@@ -13,7 +15,7 @@ from benchmarks.inputs import make_parquet
 from benchmarks.isolation import tree_pss
 from benchmarks.pipelines import PIPELINES
 from benchmarks.servers import Servers, print_table, spread
-from benchmarks.workloads import DEFAULT_CACHE, input_files
+from benchmarks.workloads import DEFAULT_CACHE, input_files, multiplied
 
 REPEATS = 3
 STORE_BYTES = 128 << 20
@@ -32,9 +34,9 @@ def longest_wait(fault: signal.Signals, protocol: str) -> float:
     return max(after - before for before, after in itertools.pairwise(times))
 
 
-def resume_seconds() -> dict[int, list[float]]:
+def resume_seconds(scratch: Path) -> dict[int, list[float]]:
     """From loading a state to the first batch, by percent of the epoch. The input is the clicks ten times over."""
-    source = dc.read_parquet(input_files("clicks", DEFAULT_CACHE) * 10)
+    source = dc.read_parquet(input_files("clicks", multiplied("clicks", DEFAULT_CACHE, 10, scratch)))
     seconds: dict[int, list[float]] = {10: [], 90: []}
     with dc.distribute(source.map_batches(functions.featurize).shuffle().batch(4096)) as dataset:
         steps = sum(1 for _ in dataset)
@@ -78,9 +80,10 @@ def main() -> None:
         ["Longest wait (s) after", *protocols],
         ([name, *(f"{longest_wait(fault, protocol):.2f}" for protocol in protocols)] for name, fault in faults.items()),
     )
+    with tempfile.TemporaryDirectory() as scratch:
+        resumed = resume_seconds(Path(scratch))
     print_table(
-        ["Resumed at", "Seconds to the first batch"],
-        ([f"{percent}%", spread(found)] for percent, found in resume_seconds().items()),
+        ["Resumed at", "Seconds to the first batch"], ([f"{at}%", spread(each)] for at, each in resumed.items())
     )
 
 

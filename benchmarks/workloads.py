@@ -73,3 +73,11 @@ def input_folder(workload: str, cache: Path, file_format: str = "parquet") -> Pa
 
 def input_files(workload: str, cache: Path, file_format: str = "parquet") -> list[str]:
     return sorted(str(path) for path in input_folder(workload, cache, file_format).glob(f"*.{file_format}"))
+
+
+def multiplied(workload: str, cache: Path, copies: int, larger: Path) -> Path:
+    """Makes `larger` a cache in which each of the workload's files has several names."""
+    (folder := input_folder(workload, larger)).mkdir(parents=True)
+    for number, file in enumerate(input_files(workload, cache) * copies):
+        (folder / f"{number:04}.parquet").symlink_to(file)
+    return larger
