@@ -46,6 +46,11 @@ def count_runs(split_parts: list[int], run_blocks: int) -> list[int]:
     return [-(-parts // run_blocks) for parts in split_parts] if run_blocks else split_parts
 
 
+def run_stop(split_parts: int, run_blocks: int, part: int) -> int:
+    """The part after the last of this one's run. With `run_blocks` 0, the run is the whole split."""
+    return min(split_parts, (part // run_blocks + 1) * run_blocks) if run_blocks else split_parts
+
+
 def part_rows(split_rows: int, block_rows: int, part: int) -> range:
     last = part + 1 >= count_parts(split_rows, block_rows)
     return range(part * block_rows, split_rows if last else (part + 1) * block_rows)

@@ -19,7 +19,7 @@ class Pace:
     def __init__(self) -> None:
         self._recent: deque[tuple[float, float, float]] = deque(maxlen=15)
         self._since = math.inf
-        self._each = self._linger = self._least_linger = 0.0
+        self._linger = self._least_linger = 0.0
         self.known = False
         self.reading = self.working = self.turnaround = 0.0
         self.depth = 2
@@ -31,7 +31,7 @@ class Pace:
         self.known, self._since = True, min(self._since, now)
         self._least_linger = least_linger
         self._linger = max(least_linger, min(STEADY_LINGER_SECONDS, LINGER_SHARE_OF_AGE * (now - self._since)))
-        each = self._each = self.reading + self.working + 1e-9
+        each = self.reading + self.working + 1e-9
         self.depth = min(MOST_QUEUED, max(2, int(QUEUED_SECONDS / each)) + round(self._linger / each))
 
     def linger(self, queued: int) -> float:
@@ -39,5 +39,6 @@ class Pace:
 
         In a large cluster, the dispatcher's core matters more than a short idle spell.
         """
-        spare = queued * self._each - max(2 * self._each, min(QUEUED_SECONDS, queued * self._each / 2))
+        each = self.reading + self.working
+        spare = queued * each - max(2 * each, min(QUEUED_SECONDS, queued * each / 2))
         return max(self._least_linger if queued > 2 else 0.0, min(self._linger, spare))

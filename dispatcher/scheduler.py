@@ -8,7 +8,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from dataset_core.blocks import count_parts
+from dataset_core.blocks import count_parts, run_stop
 from dataset_core.protos import service_pb2 as pb
 from dispatcher.cluster import MOST_QUEUED, Attempt, Cluster, Slot, Worker
 from dispatcher.datasets import Registered
@@ -196,8 +196,8 @@ class Scheduler:
         cut, scan = ledger.cuts[block.scan], self._scan(entry)
         if (cut.sequential or cut.run_blocks) and not entry.attempts:
             ledger.positions.setdefault(entry.run, {})[slot] = block.part + 1
-            last = scan.counted and block.part + 1 == count_parts(scan.split_rows[block.split], cut.block_rows)
-            if last or (cut.run_blocks and (block.part + 1) % cut.run_blocks == 0):
+            parts = count_parts(scan.split_rows[block.split], cut.block_rows)
+            if scan.counted and block.part + 1 == run_stop(parts, cut.run_blocks, block.part):
                 del ledger.positions[entry.run]
             if len(ledger.positions) > MOST_OPEN_SPLITS:  # `take` leaves splits unfinished in every pass
                 del ledger.positions[next(iter(ledger.positions))]

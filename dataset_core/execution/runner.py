@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from dataset_core.blocks import BlockId, count_parts, part_rows
+from dataset_core.blocks import BlockId, count_parts, part_rows, run_stop
 from dataset_core.errors import DataServiceError, SchemaError, to_failure
 from dataset_core.execution.bundles import bundled, open_split
 from dataset_core.execution.chain import Chain
@@ -63,11 +63,13 @@ class Runner:
 
     def describe(self) -> pb.Description:
         description, saving = self._describe(bundles=True), self._plan.saving
+        if not (saving and any(info.cut.bundle for info in description.scans)):
+            return description
+        if (found := saving.found_recipe()) in (None, saving.writer(description).manifest.recipe):
+            return description
         # A snapshot that was begun with a block for each tiny file is finished, and recognised, that way.
-        if saving and any(info.cut.bundle for info in description.scans) and (found := saving.found_recipe()):
-            unbundled = self._describe(bundles=False)
-            return unbundled if saving.writer(unbundled).manifest.recipe == found else description
-        return description
+        unbundled = self._describe(bundles=False)
+        return unbundled if saving.writer(unbundled).manifest.recipe == found else description
 
     def _describe(self, *, bundles: bool) -> pb.Description:
         budget = self._plan.outline.skip_budget
@@ -173,8 +175,8 @@ class Runner:
             batch_rows = len(rows) if ends and not block.part else cut.block_rows
             reader = reader or open_split(source, span.split, schema, batch_rows)
         else:
-            size = cut.run_blocks or 1
-            parts = range(block.part, min(count_parts(span.rows, cut.block_rows), (block.part // size + 1) * size))
+            stop = run_stop(count_parts(span.rows, cut.block_rows), cut.run_blocks or 1, block.part)
+            parts = range(block.part, stop)
             ends = len(parts) == 1
             if not reader:
                 run = [self._rows(block._replace(part=part), cut) for part in parts]

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataset_core.arrays.picks import ROW_BITS, Refs
-from dataset_core.blocks import BlockId, part_rows
+from dataset_core.blocks import BlockId, part_rows, run_stop
 from dataset_core.errors import CheckpointError, DataServiceError, from_failure
 from dataset_core.order.cursor import Context, Counted, Cursor, Forecast, State
 from dataset_core.order.permutations import interleave, permutation, space_out
@@ -73,9 +73,9 @@ class Lap:
 
     def seems_last(self, split: int, part: int) -> bool:
         """A split that outlasts its estimate is expected to end at twice that, then four times."""
-        times, rest = divmod(part + 1, self._parts[split])
         if not self._whole_splits:
-            return not (rest and (part + 1) % self._run_blocks)
+            return part + 1 == run_stop(self._parts[split], self._run_blocks, part)
+        times, rest = divmod(part + 1, self._parts[split])
         return not rest and times & (times - 1) == 0
 
     def draw(self, draw: Draw) -> tuple[list[BlockId], Draw]:
