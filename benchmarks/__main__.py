@@ -4,11 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.chart import as_svg
-from benchmarks.contenders import CONTENDERS
-from benchmarks.report import as_json, as_markdown
-from benchmarks.runner import Result, compare
-from benchmarks.workloads import DEFAULT_CACHE, WORKLOADS
+from benchmarks.harness.chart import as_svg
+from benchmarks.harness.report import as_json, as_markdown
+from benchmarks.harness.runner import Result, compare
+from benchmarks.harness.workloads import DEFAULT_CACHE, WORKLOADS
+from benchmarks.peers import CONTENDERS
 
 _FORMATS = {".json": as_json, ".md": as_markdown, ".svg": as_svg}
 

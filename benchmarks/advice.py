@@ -13,7 +13,7 @@ from typing import Any
 
 import dataset_client as dc
 from dispatcher import DispatchServer
-from dispatcher.advice import MOST_WAIT
+from dispatcher.observe.advice import MOST_WAIT
 from worker import WorkerServer
 
 BATCH = 64

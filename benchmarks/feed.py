@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import dataset_client as dc
-from benchmarks.report import figure, table
+from benchmarks.harness.report import figure, table
 from dataset_client import tpu
 
 STEP_SECONDS = 0.020

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import dataset_client as dc
-from benchmarks.servers import Servers, print_table, spread
+from benchmarks.harness.servers import Servers, print_table, spread
 
 ROWS, REPEATS, EPOCHS = 10_000, 7, 4
 STEP_SECONDS = 0.001

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import dataset_client as dc
-from benchmarks import functions
-from benchmarks.inputs import make_parquet
-from benchmarks.measure import consume
-from benchmarks.servers import Servers, print_table, spread
-from benchmarks.workloads import DEFAULT_CACHE, WORKLOADS, input_files
+from benchmarks.harness import functions
+from benchmarks.harness.inputs import make_parquet
+from benchmarks.harness.measure import consume
+from benchmarks.harness.servers import Servers, print_table, spread
+from benchmarks.harness.workloads import DEFAULT_CACHE, WORKLOADS, input_files
 
 REPEATS = 3
 POLICY = dc.ShardingPolicy

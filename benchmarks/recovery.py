@@ -10,12 +10,12 @@ from pathlib import Path
 import psutil
 
 import dataset_client as dc
-from benchmarks import functions
-from benchmarks.inputs import make_parquet
-from benchmarks.isolation import tree_pss
-from benchmarks.pipelines import PIPELINES
-from benchmarks.servers import Servers, print_table, spread
-from benchmarks.workloads import DEFAULT_CACHE, input_files, multiplied
+from benchmarks.harness import functions
+from benchmarks.harness.inputs import make_parquet
+from benchmarks.harness.isolation import tree_pss
+from benchmarks.harness.pipelines import PIPELINES
+from benchmarks.harness.servers import Servers, print_table, spread
+from benchmarks.harness.workloads import DEFAULT_CACHE, input_files, multiplied
 
 REPEATS = 3
 STORE_BYTES = 128 << 20

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import DEFAULT_CACHE
+from benchmarks.harness.workloads import DEFAULT_CACHE
 
 CLASSES, FILES, BATCH, BATCHES = 1000, 100, 256, 100
 #: Bytes in a row, rows in a class, and rows in a row group.
@@ -53,16 +53,16 @@ def theirs(folder: Path, row_bytes: int, per_class: int, group_rows: int, write:
     files = tf.data.Dataset.list_files(str(folder / "*"), shuffle=True, seed=0)
     records = files.interleave(lambda file: tf.data.TFRecordDataset(file, "GZIP"), cycle_length=16)
     batches = records.shuffle(10_000, seed=0).repeat().batch(BATCH)
-    servers = subprocess.Popen([sys.executable, "-m", "benchmarks.contenders.tf_servers"], stdout=subprocess.PIPE)
+    servers = subprocess.Popen([sys.executable, "-m", "benchmarks.peers.tf_servers"], stdout=subprocess.PIPE)
     assert servers.stdout is not None
     service = tf.data.experimental.service.distribute("parallel_epochs", servers.stdout.readline().decode().strip())
     return (tf.io.decode_raw(tf.strings.substr(batch, 0, 8), tf.int64).numpy() for batch in batches.apply(service))
 
 
 def main() -> None:
-    from benchmarks.environments import python_for
-    from benchmarks.isolation import run_isolated
-    from benchmarks.servers import print_table
+    from benchmarks.harness.environments import python_for
+    from benchmarks.harness.isolation import run_isolated
+    from benchmarks.harness.servers import print_table
 
     rows = []
     for layout in LAYOUTS:

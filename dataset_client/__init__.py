@@ -1,12 +1,11 @@
 """What a trainer imports: pipelines, and datasets that read them from the service."""
 
 from dataset_client.dataset import DataServiceDataset
-from dataset_client.embedded import shutdown
+from dataset_client.launch.embedded import shutdown
 from dataset_client.options import CrossTrainerCache, IterationCounter, ShardingPolicy
 from dataset_client.registration import delete_dataset, distribute, from_dataset_id, register_dataset
 from dataset_client.snapshots import load, save
 from dataset_core.arrays.types import ArraySpec, BFloat16Type, RaggedTensorType
-from dataset_core.combining import concat, mix
 from dataset_core.errors import (
     AuthenticationError,
     CheckpointError,
@@ -24,8 +23,9 @@ from dataset_core.errors import (
     UserFunctionError,
 )
 from dataset_core.net.security import TLS
-from dataset_core.pipeline import Pipeline
-from dataset_core.readers import (
+from dataset_core.pipeline.building import Pipeline
+from dataset_core.pipeline.combining import concat, mix
+from dataset_core.pipeline.readers import (
     IndexedSource,
     Listing,
     Source,

@@ -11,22 +11,22 @@ import grpc
 import pyarrow as pa
 
 from dataset_client import checkpoint, options
-from dataset_client.attachment import Attachment
 from dataset_client.checkpoint import Position
-from dataset_client.connection import Connection
+from dataset_client.control.connection import Connection
+from dataset_client.control.membership import Membership
 from dataset_client.expectations import Expectations, Expected
+from dataset_client.fetch.prefetcher import Prefetcher
 from dataset_client.iterator import EpochIterator, close_with, refuse_fork
 from dataset_client.options import CrossTrainerCache, IterationCounter, ShardingPolicy
-from dataset_client.prefetcher import Prefetcher
 from dataset_core import checks, report
 from dataset_core.arrays.types import Spec
 from dataset_core.errors import CheckpointError, DataServiceError, NotFoundError
 from dataset_core.net import addresses, rpc
 from dataset_core.net.security import TLS
 from dataset_core.order.chunks import Deal
-from dataset_core.plan import Plan
+from dataset_core.plan.plan import Plan
+from dataset_core.plan.shipping import pack
 from dataset_core.protos import service_pb2 as pb
-from dataset_core.shipping import pack
 
 STATS_SECONDS = 2.0
 
@@ -108,7 +108,7 @@ class DataServiceDataset:
             self._query = pb.DatasetQuery(id=id_text(dataset_id))
             self._job_name = f"{self._query.id}/{job_name}" if job_name else ""
         self._pid, self._lock = os.getpid(), threading.RLock()
-        self._attachment: Attachment | None = None
+        self._membership: Membership | None = None
         self._latest: Prefetcher | None = None
         self._loaded: Position | None = None
         self._closed = False
@@ -133,13 +133,13 @@ class DataServiceDataset:
         """The number of batches that this consumer gets in a whole epoch. TypeError if it is not known."""
         if self._options.mode == ShardingPolicy.OFF or self._options.lease_group == "":
             raise TypeError("the length depends on the workers or on the other consumers of the job")
-        attachment = self._attached()
-        if attachment.rows is None or attachment.rows == float("inf"):
+        membership = self._attached()
+        if membership.rows is None or membership.rows == float("inf"):
             raise TypeError(
                 "the dataset is endless, or only reading it tells its length: that is so for files such as CSV and "
                 "JSON, and after a filter or a function that may change the number of rows"
             )
-        return attachment.deal.steps_in(int(attachment.rows))
+        return membership.deal.steps_in(int(membership.rows))
 
     def __bool__(self) -> bool:
         return True
@@ -167,22 +167,22 @@ class DataServiceDataset:
 
     def bookmark(self) -> Callable[[], dict[str, Any]]:
         """A function that gives what `state_dict` would give now. Making one is cheap enough for every batch."""
-        attachment, latest = self._resumable(), self._latest
+        membership, latest = self._resumable(), self._latest
         if self._loaded or not latest or latest.finished:
-            position = self._loaded or Position(self.iteration_counter.value, attachment.cuts, None)
-            return lambda: checkpoint.save(attachment.record, position)
+            position = self._loaded or Position(self.iteration_counter.value, membership.cuts, None)
+            return lambda: checkpoint.save(membership.record, position)
         reading, leases, state = latest.follower.reading, latest.follower.leases, latest.position()
         if leases and not leases.contiguous:
             raise CheckpointError("consumers with this trainer id divide the stream; give each its own id")
         cuts = [scan.cut for scan in reading.scans]
-        return lambda: checkpoint.save(attachment.record, Position(reading.epoch, cuts, state()))
+        return lambda: checkpoint.save(membership.record, Position(reading.epoch, cuts, state()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iterator to start continue from that position."""
-        attachment = self._resumable()
-        position = checkpoint.load(attachment.record, state)
-        attachment.reading(position.epoch, list(position.cuts), position.state).check_start()
-        attachment.cuts, self._loaded = list(position.cuts), position
+        membership = self._resumable()
+        position = checkpoint.load(membership.record, state)
+        membership.reading(position.epoch, list(position.cuts), position.state).check_start()
+        membership.cuts, self._loaded = list(position.cuts), position
         self.iteration_counter.set(position.epoch)
 
     def stats(self) -> dict[str, Any]:
@@ -190,7 +190,7 @@ class DataServiceDataset:
 
         Those two are None once the dataset is closed, and while the dispatcher does not answer.
         """
-        attachment, latest = self._attached(), self._latest
+        membership, latest = self._attached(), self._latest
         stats = latest.follower.stats() if latest else pb.ReaderStats()
         return {
             "rows": stats.rows,
@@ -203,9 +203,9 @@ class DataServiceDataset:
             "skipped_rows": latest.follower.chunker.context.skipped if latest else 0,
             "dropped_rows": latest.follower.chunker.dropped if latest else 0,
             "most_outstanding_requests": latest.most_outstanding if latest else 0,
-            "workers": sorted(worker.address for worker in attachment.workers),
-            "protocols": attachment.routes.in_use(),
-            **self._service_stats(attachment),
+            "workers": sorted(worker.address for worker in membership.workers),
+            "protocols": membership.routes.in_use(),
+            **self._service_stats(membership),
         }
 
     def to_tf_dataset(self) -> Any:
@@ -234,18 +234,18 @@ class DataServiceDataset:
     def __repr__(self) -> str:
         return f"<DataServiceDataset {self._query.id or self._plan.structure} at {self._address}>"
 
-    def _service_stats(self, attachment: Attachment) -> dict[str, report.Report | None]:
-        query, metadata = pb.JobQuery(uid=attachment.job_uid), self._connection.credentials.metadata
+    def _service_stats(self, membership: Membership) -> dict[str, report.Report | None]:
+        query, metadata = pb.JobQuery(uid=membership.job_uid), self._connection.credentials.metadata
         try:
             status = self._connection.stub.GetJobStatus(query, metadata=metadata, timeout=STATS_SECONDS)
         except (grpc.RpcError, ValueError):  # the second, if the channel is closed
             return {"job": None, "cluster": None}
         return {"job": next(map(report.of_job, status.jobs), None), "cluster": report.of_cluster(status.summary)}
 
-    def _spec(self, attachment: Attachment) -> dict[str, Spec]:
-        rows = attachment.rows
-        return attachment.maker.element_spec(
-            rows is not None and (rows == float("inf") or rows % attachment.deal.size == 0)
+    def _spec(self, membership: Membership) -> dict[str, Spec]:
+        rows = membership.rows
+        return membership.maker.element_spec(
+            rows is not None and (rows == float("inf") or rows % membership.deal.size == 0)
         )
 
     def _attach(self, *, wait_for_workers: bool) -> None:
@@ -260,29 +260,29 @@ class DataServiceDataset:
             return
         if self._packed:
             record.plan = self._packed.plan
-        attachment = Attachment(self._connection, record, self._options, self._job_name)
-        self._expectations.check(self._spec(attachment))
-        self._resources.callback(attachment.close)
+        membership = Membership(self._connection, record, self._options, self._job_name)
+        self._expectations.check(self._spec(membership))
+        self._resources.callback(membership.close)
         try:
-            attachment.join_job()
+            membership.join_job()
         except BaseException:
             self.close()
             raise
-        self._attachment, self._packed = attachment, None
+        self._membership, self._packed = membership, None
 
-    def _attached(self) -> Attachment:
+    def _attached(self) -> Membership:
         refuse_fork(self._pid)
         with self._lock:
-            while self._attachment is None:
+            while self._membership is None:
                 self._refuse_if_closed()
                 self._attach(wait_for_workers=True)
-            return self._attachment
+            return self._membership
 
     def _refuse_if_closed(self) -> None:
         if self._closed:
             raise DataServiceError("the dataset was closed")
 
-    def _resumable(self) -> Attachment:
+    def _resumable(self) -> Membership:
         if self._options.lease_group == "":
             raise CheckpointError(
                 "a job that is shared first come first served has no exact position. Use consumer_index and "
@@ -296,10 +296,10 @@ class DataServiceDataset:
         return self._attached()
 
     def _start_epoch(self) -> Prefetcher:
-        attachment = self._attached()
+        membership = self._attached()
         with self._lock:
             self._refuse_if_closed()
             epoch, loaded, self._loaded = self.iteration_counter.next(), self._loaded, None
             start = loaded.state if loaded and loaded.epoch == epoch else None
-            self._latest = attachment.start(attachment.reading(epoch, attachment.cuts, start))
+            self._latest = membership.start(membership.reading(epoch, membership.cuts, start))
             return self._latest

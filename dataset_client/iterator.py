@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Self
 
-from dataset_client.prefetcher import Prefetcher
-from dataset_core.batches import Batch
+from dataset_client.fetch.prefetcher import Prefetcher
+from dataset_core.compute.batches import Batch
 from dataset_core.errors import DataServiceError
 
 

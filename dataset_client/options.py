@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from dataset_core import checks
-from dataset_core.batches import BATCH_FORMATS
-from dataset_core.net import frames
+from dataset_core.compute.batches import BATCH_FORMATS
+from dataset_core.transfer import frames
 
 TIMEOUT_SECONDS = 600.0
 

@@ -17,7 +17,7 @@ try:
 except ModuleNotFoundError as error:
     raise ImportError("dataset_client.ray needs Ray: install dataset-service with its `ray` extra") from error
 
-from dataset_client.connection import Connection
+from dataset_client.control.connection import Connection
 from dataset_core import checks, processes, settings
 from dataset_core.errors import UnavailableError
 from dataset_core.net import addresses, rpc

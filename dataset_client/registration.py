@@ -3,15 +3,16 @@
 import os
 from typing import Any
 
-from dataset_client import embedded
-from dataset_client.connection import Connection
+from dataset_client.control.connection import Connection
 from dataset_client.dataset import DataServiceDataset, Unregistered, id_text
+from dataset_client.launch import embedded
 from dataset_client.options import TIMEOUT_SECONDS, ShardingPolicy
-from dataset_core import settings, shipping
+from dataset_core import settings
 from dataset_core.net import addresses, rpc
 from dataset_core.net.security import TLS
-from dataset_core.pipeline import Pipeline
-from dataset_core.plan import Plan
+from dataset_core.pipeline.building import Pipeline
+from dataset_core.plan import shipping
+from dataset_core.plan.plan import Plan
 from dataset_core.protos import service_pb2 as pb
 
 Service = str | tuple[str, str] | None

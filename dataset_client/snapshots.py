@@ -10,8 +10,8 @@ from dataset_client.registration import Service, distribute
 from dataset_core import checks
 from dataset_core.code_digest import code_digest
 from dataset_core.errors import ConflictError, DataServiceError
-from dataset_core.pipeline import Pipeline
-from dataset_core.plan import Plan
+from dataset_core.pipeline.building import Pipeline
+from dataset_core.plan.plan import Plan
 from dataset_core.snapshots import formats
 from dataset_core.snapshots.folder import Folder, Manifest, Part
 from dataset_core.snapshots.source import SnapshotSource

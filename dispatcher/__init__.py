@@ -1,5 +1,5 @@
 """The dispatcher: it tracks datasets, jobs and workers, and decides who computes which block."""
 
-from dispatcher.server import DispatchServer
+from dispatcher.server.running import DispatchServer
 
 __all__ = ["DispatchServer"]

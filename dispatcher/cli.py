@@ -6,8 +6,8 @@ import logging
 import sys
 
 from dataset_core import settings
-from dispatcher.server import DispatchServer
-from dispatcher.state import WORKER_TIMEOUT_SECONDS
+from dispatcher.server.running import DispatchServer
+from dispatcher.state.machine import WORKER_TIMEOUT_SECONDS
 
 _log = logging.getLogger("dataset_service.dispatcher")
 

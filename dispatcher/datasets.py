@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from dataset_core.errors import ConflictError, NotFoundError, to_failure
-from dataset_core.identity import differences
 from dataset_core.protos import service_pb2 as pb
+from dispatcher.identity import differences
 from dispatcher.outbox import Outbox
 
 #: How long a dataset with no id outlives its last use. Its client registers it again if need be.

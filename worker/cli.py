@@ -5,7 +5,8 @@ import logging
 import os
 
 from dataset_core import settings
-from dataset_core.net import frames, rpc
+from dataset_core.net import rpc
+from dataset_core.transfer import frames
 from worker.server import DRAIN_SECONDS, WorkerServer
 
 _log = logging.getLogger("dataset_service.worker")

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from dataset_core import shipping
-from dataset_core.blocks import BlockId
+from dataset_core.compute.runner import Runner
 from dataset_core.errors import DataServiceError, to_failure
-from dataset_core.execution.runner import Runner
+from dataset_core.order.blocks import BlockId
+from dataset_core.plan import shipping
 from dataset_core.processes import exit_with_stdin
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import disown_globals

@@ -12,9 +12,10 @@ from typing import Self
 
 from dataset_core import checks, health, settings
 from dataset_core.errors import UnavailableError
-from dataset_core.net import addresses, frames, rpc
+from dataset_core.net import addresses, rpc
 from dataset_core.net.security import TLS
 from dataset_core.protos import service_pb2 as pb
+from dataset_core.transfer import frames
 from dataset_core.waiting import Wait
 from worker import resources
 from worker.link import Link

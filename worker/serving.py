@@ -14,10 +14,11 @@ import pyarrow as pa
 from dataset_core import limits
 from dataset_core.arrays import picks
 from dataset_core.errors import AuthenticationError, UnavailableError, to_failure
-from dataset_core.net import addresses, frames
+from dataset_core.net import addresses
 from dataset_core.net.rpc import Credentials
 from dataset_core.net.security import REFUSAL, token_matches
 from dataset_core.protos import service_pb2 as pb
+from dataset_core.transfer import frames
 from worker.store import Store, Stored
 
 GREETING_SECONDS = 5.0

@@ -10,8 +10,9 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from dataset_client.registration import distribute
-from dataset_core import checks, readers, settings
-from dataset_core.pipeline import Pipeline
+from dataset_core import checks, settings
+from dataset_core.pipeline import readers
+from dataset_core.pipeline.building import Pipeline
 from dataset_core.sources import files, streams
 
 _SUFFIXES = {

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from dataset_client.snapshots import save
 from dataset_core import settings
-from dataset_core.pipeline import Pipeline
+from dataset_core.pipeline.building import Pipeline
 from dataset_core.snapshots.formats import FORMATS
 
 

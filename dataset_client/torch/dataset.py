@@ -11,7 +11,7 @@ import torch
 import torch.utils.data
 
 from dataset_client.dataset import DataServiceDataset
-from dataset_client.feed import PREFETCH, Feed, FeedIterator, Source, check_source, open_dataset
+from dataset_client.feeds.feed import PREFETCH, Feed, FeedIterator, Source, check_source, open_dataset
 from dataset_client.torch.ranks import program_name, rank_and_size
 from dataset_client.torch.tensors import ToTensors
 from dataset_core import checks

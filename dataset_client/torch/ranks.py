@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from dataset_client.shared_cluster import share_local_cluster
+from dataset_client.launch.shared_cluster import share_local_cluster
 from dataset_core.errors import DataServiceError
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dataset_client.columns import as_ticks, end_to_end
+from dataset_client.feeds.columns import as_ticks, end_to_end
 from dataset_core.arrays.types import is_bfloat16
 
 _log = logging.getLogger("dataset_service")

@@ -1,13 +1,18 @@
 """TensorFlow's TPU host operations on plain JAX: one code path for TPU, GPU and CPU. See docs/tpu.md."""
 
-try:
-    import jax  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f"{error}: install dataset-service with its `jax` extra", name=error.name) from error
-
-from dataset_client.tpu.compilation import compile_step
-from dataset_client.tpu.compilation_result import CompilationError, CompilationResult, MemoryUse
-from dataset_client.tpu.dtypes import narrow_for_jax
+from dataset_client.jax.compilation import compile_step
+from dataset_client.jax.compilation_result import CompilationError, CompilationResult, MemoryUse
+from dataset_client.jax.dtypes import narrow_for_jax
+from dataset_client.jax.errors import (
+    EmbeddingMemoryError,
+    HostFailedError,
+    HostMismatchError,
+)
+from dataset_client.jax.feed import DeviceFeed
+from dataset_client.jax.hosts import HostGroup
+from dataset_client.jax.local import local_cluster
+from dataset_client.jax.partitioned import partitioned_input
+from dataset_client.jax.specs import batch_spec
 from dataset_client.tpu.embedding_config import EmbeddingConfig, FeatureConfig, TableConfig
 from dataset_client.tpu.embedding_setup import (
     CommonConfig,
@@ -21,18 +26,8 @@ from dataset_client.tpu.embedding_setup import (
     connect_embedding_hosts,
     plan_embeddings,
 )
-from dataset_client.tpu.errors import (
-    EmbeddingMemoryError,
-    HostFailedError,
-    HostMismatchError,
-)
-from dataset_client.tpu.feed import DeviceFeed
-from dataset_client.tpu.hosts import HostGroup
-from dataset_client.tpu.local import local_cluster
-from dataset_client.tpu.partitioned import partitioned_input
 from dataset_client.tpu.prepared import PreparedIds
 from dataset_client.tpu.shards import YogiParameters
-from dataset_client.tpu.specs import batch_spec
 from dataset_client.tpu.tables import EmbeddingTables
 from dataset_client.tpu.yogi import ProximalYogi
 

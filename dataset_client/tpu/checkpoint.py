@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dataset_client.jax.layout import RowLayout
 from dataset_client.tpu.embedding_config import TableConfig
 from dataset_client.tpu.kernels import SLOTS
-from dataset_client.tpu.layout import RowLayout
 from dataset_client.tpu.shards import place_rows
 from dataset_core.errors import CheckpointError
 

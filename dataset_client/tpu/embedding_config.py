@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from dataset_client.tpu.arguments import check_int, check_type
+from dataset_client.jax.arguments import check_int, check_type
 from dataset_client.tpu.yogi import ProximalYogi
 from dataset_core import checks
 

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from dataset_client.jax.arguments import check_int, check_type
+from dataset_client.jax.errors import EmbeddingMemoryError
+from dataset_client.jax.hosts import HostGroup, require_equal, runtime_address
+from dataset_client.jax.layout import RowLayout
 from dataset_client.tpu import kernels
-from dataset_client.tpu.arguments import check_int, check_type
 from dataset_client.tpu.embedding_config import EmbeddingConfig
-from dataset_client.tpu.errors import EmbeddingMemoryError
-from dataset_client.tpu.hosts import HostGroup, require_equal, runtime_address
-from dataset_client.tpu.layout import RowLayout
 from dataset_client.tpu.tables import EmbeddingTables
 
 _COLLATE = "embedding planning"

@@ -17,9 +17,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from dataset_client.jax.layout import RowLayout
 from dataset_client.tpu.embedding_config import TableConfig
 from dataset_client.tpu.ids import PADDING
-from dataset_client.tpu.layout import RowLayout
 from dataset_client.tpu.yogi import ProximalYogi
 
 # Parameters, v, m and gradient accumulators: a table is float32 [padded rows, SLOTS * dimension].

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from dataset_client.jax.hosts import HostGroup, require_equal
+from dataset_client.jax.layout import RowLayout
 from dataset_client.tpu.embedding_config import EmbeddingConfig
-from dataset_client.tpu.hosts import HostGroup, require_equal
 from dataset_client.tpu.ids import FlatIds, capacity_for, flatten_ids
-from dataset_client.tpu.layout import RowLayout
-from dataset_core.batches import VALID
+from dataset_core.compute.batches import VALID
 
 
 @dataclass(frozen=True, eq=False)

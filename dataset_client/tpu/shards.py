@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from dataset_client.jax.arguments import check_int
+from dataset_client.jax.layout import RowLayout
 from dataset_client.tpu import kernels
-from dataset_client.tpu.arguments import check_int
 from dataset_client.tpu.embedding_config import RowSplit, TableConfig
 from dataset_client.tpu.ids import PADDING, FlatIds, capacity_for
 from dataset_client.tpu.kernels import SLOTS
-from dataset_client.tpu.layout import RowLayout
 
 # Bounds the device memory that retrieving takes, however large the table.
 _CHUNK_BYTES = 64 << 20

@@ -17,12 +17,12 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from numpy.typing import ArrayLike
 
+from dataset_client.jax.arguments import check_int
+from dataset_client.jax.hosts import HostGroup, require_equal
+from dataset_client.jax.layout import RowLayout
 from dataset_client.tpu import kernels
-from dataset_client.tpu.arguments import check_int
 from dataset_client.tpu.checkpoint import check_saved_table, restored_table, saved_table
 from dataset_client.tpu.embedding_config import EmbeddingConfig
-from dataset_client.tpu.hosts import HostGroup, require_equal
-from dataset_client.tpu.layout import RowLayout
 from dataset_client.tpu.prepared import PreparedIds, prepare_ids
 from dataset_client.tpu.shards import YogiParameters, place_shards, read_shard, shard_ids
 from dataset_core.errors import CheckpointError

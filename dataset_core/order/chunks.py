@@ -13,12 +13,12 @@ import numpy as np
 
 from dataset_core.arrays import picks
 from dataset_core.arrays.picks import Refs, Rows
-from dataset_core.blocks import BlockId, handy_rows
 from dataset_core.errors import CheckpointError
 from dataset_core.order import stream
+from dataset_core.order.blocks import BlockId, handy_rows
 from dataset_core.order.buckets import BUCKET_SHIFT
 from dataset_core.order.cursor import Context, Counted, Cursor, Ledger, State
-from dataset_core.outline import Outline
+from dataset_core.order.outline import Outline
 from dataset_core.protos import service_pb2 as pb
 
 CHUNK_ROWS = 1 << 18

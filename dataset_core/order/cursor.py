@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from dataset_core.arrays.picks import Refs
-from dataset_core.blocks import BlockId, bundle_rows, count_parts, count_runs
+from dataset_core.order.blocks import BlockId, bundle_rows, count_parts, count_runs
 from dataset_core.protos import service_pb2 as pb
 
 State = dict[str, Any]

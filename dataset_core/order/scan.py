@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dataset_core.arrays.picks import ROW_BITS, Refs
-from dataset_core.blocks import BlockId, part_rows, run_stop
 from dataset_core.errors import CheckpointError, DataServiceError, from_failure
+from dataset_core.order.blocks import BlockId, part_rows, run_stop
 from dataset_core.order.cursor import Context, Counted, Cursor, Forecast, State
 from dataset_core.order.permutations import interleave, permutation, space_out
 from dataset_core.protos import service_pb2 as pb

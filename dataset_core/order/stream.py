@@ -8,8 +8,8 @@ from dataset_core.arrays.picks import Refs
 from dataset_core.order.buckets import Buckets
 from dataset_core.order.cursor import Context, Counted, Cursor, Forecast, State
 from dataset_core.order.mix import Mix, rows_until_first_ends
+from dataset_core.order.outline import Node
 from dataset_core.order.scan import ScanCursor
-from dataset_core.outline import Node
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive
 

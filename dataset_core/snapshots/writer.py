@@ -11,11 +11,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from dataset_core.blocks import BlockId
 from dataset_core.errors import ConflictError
+from dataset_core.order.blocks import BlockId
 from dataset_core.order.cursor import expected_parts
 from dataset_core.order.stream import known_rows
-from dataset_core.plan import Plan
+from dataset_core.plan.plan import Plan
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive
 from dataset_core.snapshots import formats

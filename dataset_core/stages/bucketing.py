@@ -8,7 +8,7 @@ import pyarrow as pa
 from dataset_core.arrays import picks
 from dataset_core.errors import SchemaError
 from dataset_core.order.buckets import layout
-from dataset_core.outline import Bucketing
+from dataset_core.order.outline import Bucketing
 from dataset_core.stages import sequences
 from dataset_core.stages.base import Stage, StageRun
 

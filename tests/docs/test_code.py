@@ -15,9 +15,9 @@ from PIL import Image
 
 import dataset_client as dc
 from dataset_client import tpu
+from tests.core.sources.writers import compress, example, tar, tfrecord, write
 from tests.docs import jax_reader, pages, reader
 from tests.docs.reader import as_a_reader  # noqa: F401
-from tests.sources.writers import compress, example, tar, tfrecord, write
 from tests.support import DEADLINE, command, ids
 
 pytestmark = pytest.mark.usefixtures("as_a_reader")

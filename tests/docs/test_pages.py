@@ -117,7 +117,7 @@ def test_the_commands_accept_what_the_shell_blocks_give_them(page):
 @each_page
 def test_flags_variables_and_files_in_the_text_exist(page):
     quoted = [span for span in re.findall(r"`([^`]*)`", prose(page)) if span.startswith(("--", *COMMANDS))]
-    of_scripts = found_in(rf'"({FLAG})"', "examples/*.py", "benchmarks/*.py", "tests/reliability/*.py")
+    of_scripts = found_in(rf'"({FLAG})"', "examples/*.py", "benchmarks/**/*.py", "tests/reliability/*.py")
     assert set(re.findall(FLAG, " ".join(quoted))) <= all_flags() | of_scripts | {"--help", "--version"}
 
     variables = {flag[2:].upper().replace("-", "_") for flag in all_flags()}

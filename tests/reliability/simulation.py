@@ -14,15 +14,15 @@ from unittest import mock
 
 import numpy as np
 
-from dataset_client.follower import PLANNED_PER_DEMAND, Follower, workers_after
-from dataset_client.reading import Reading
-from dataset_core.blocks import BlockId, part_rows
+from dataset_client.control.follower import PLANNED_PER_DEMAND, Follower, workers_after
+from dataset_client.control.reading import Reading
 from dataset_core.errors import ConflictError, NotFoundError, UnavailableError
+from dataset_core.order.blocks import BlockId, part_rows
 from dataset_core.order.chunks import Deal
-from dataset_core.outline import Batching, Node, Outline
+from dataset_core.order.outline import Batching, Node, Outline
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive
-from dispatcher.state import State
+from dispatcher.state.machine import State
 
 MOST_EVENTS = 60_000
 
@@ -426,7 +426,7 @@ def simulate(seeds):
     for seed in seeds:
         try:
             world = World(seed)
-            with mock.patch("dataset_client.follower.PLANNED_PER_DEMAND", world.planned_per_demand):
+            with mock.patch("dataset_client.control.follower.PLANNED_PER_DEMAND", world.planned_per_demand):
                 world.run()
         except Exception as error:
             error.add_note(f"in the schedule with seed {seed}")

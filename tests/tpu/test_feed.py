@@ -13,9 +13,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import dataset_client as dc
 from dataset_client import tpu
+from dataset_client.feeds.read_ahead import ReadAhead
 from dataset_client.jax import DeviceFeed, compile_step
-from dataset_client.read_ahead import ReadAhead
-from dataset_client.tpu.consumers import HostShare
+from dataset_client.jax.consumers import HostShare
 from tests.support import DEADLINE, Gate, ids
 from tests.tpu.helpers import mesh_of
 
@@ -92,7 +92,7 @@ def test_a_state_saved_at_any_step_gives_the_rest(service):
 
 def test_the_state_ignores_what_was_prefetched(service, monkeypatch):
     converted = threading.Semaphore(0)
-    monkeypatch.setattr("dataset_client.feed.as_columns", lambda batch: converted.release() or batch)
+    monkeypatch.setattr("dataset_client.feeds.feed.as_columns", lambda batch: converted.release() or batch)
     with DeviceFeed(ROWS, service=service) as feed:
         batches = iter(feed)
         next(batches)

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
+from dataset_client.jax.layout import RowLayout
 from dataset_client.tpu import EmbeddingConfig, FeatureConfig, TableConfig, configure_embeddings, kernels
-from dataset_client.tpu.layout import RowLayout
 from tests.tpu.helpers import mesh_of, ragged, whole
 
 CONFIG = EmbeddingConfig(

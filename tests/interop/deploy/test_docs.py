@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import dataset_client as dc
-from benchmarks.isolation import run_isolated
+from benchmarks.harness.isolation import run_isolated
 from tests.docs import pages
 from tests.support import ids
 

@@ -9,7 +9,7 @@ import yaml
 
 from dataset_core import report
 from dataset_core.protos import service_pb2 as pb
-from dispatcher import metrics
+from dispatcher.observe import metrics
 from tests.interop.deploy.containers import Network, reader, report_of
 from tests.support import ROOT
 

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from benchmarks.isolation import run_isolated
+from benchmarks.harness.isolation import run_isolated
 
 
 @pytest.mark.timeout(240)

@@ -9,7 +9,7 @@ import pytest
 import webdataset
 
 import dataset_client as dc
-from tests.sources.writers import rows_of
+from tests.core.sources.writers import rows_of
 
 COUNT = 2500
 COLUMNS = {

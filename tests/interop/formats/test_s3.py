@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dataset_client as dc
-from tests.sources.writers import FORMATS, rows_of, write, write_format
+from tests.core.sources.writers import FORMATS, rows_of, write, write_format
 from tests.support import ids
 
 # In a process of its own, since some calls of pyarrow hold the GIL while they wait for the server.

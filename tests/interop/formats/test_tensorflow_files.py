@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 import dataset_client as dc
-from tests.sources.writers import rows_of
+from tests.core.sources.writers import rows_of
 
 KINDS = {"id": tf.int64, "tokens": tf.int64, "scores": tf.float32, "image": tf.string, "words": tf.string}
 

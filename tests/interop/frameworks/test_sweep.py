@@ -6,7 +6,7 @@ from pathlib import Path
 
 WITH_A_BROKEN_PEER = """
 from benchmarks import sweep
-from benchmarks.sweep_contenders import Entry, Peer
+from benchmarks.sweep.contenders import Entry, Peer
 
 sweep.PEERS["broken"] = Peer("Broken", Entry("builtins:len"), lambda case: True)
 sweep.main()

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.test_scale import benchmark
+from tests.cluster.test_scale import benchmark
 
 
 @pytest.mark.skipif(not os.access("/dev/net/tun", os.W_OK), reason="it needs TUN devices")

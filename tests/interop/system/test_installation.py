@@ -57,5 +57,10 @@ def test_from_a_wheel_with_the_oldest_dependencies(tmp_path, wheel):
     oldest = [requirement.replace(">=", "~=") + ".0" for requirement in project["dependencies"]]
     python = install(tmp_path, wheel, *oldest, "pytest", "pytest-timeout", "psutil")
     check_script(python, tmp_path)
-    tests = [f"tests/test_{name}.py" for name in ("pipelines", "arrays", "service", "resume")]
+    tests = [
+        "tests/core/test_pipelines.py",
+        "tests/core/test_arrays.py",
+        "tests/client/test_service.py",
+        "tests/client/test_resume.py",
+    ]
     run(python, "-m", "pytest", "-q", "-o", "addopts=", "-p", "no:cacheprovider", *tests, cwd=ROOT)

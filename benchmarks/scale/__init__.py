@@ -1,0 +1,1 @@
+"""Large clusters, on one machine."""

@@ -1,0 +1,1 @@
+"""Many small jobs, each beside the peers."""

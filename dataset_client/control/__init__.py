@@ -1,0 +1,1 @@
+"""A dataset's side of its conversation with the dispatcher."""

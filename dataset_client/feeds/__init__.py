@@ -1,0 +1,1 @@
+"""What the framework adaptors share."""

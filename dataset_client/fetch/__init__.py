@@ -1,0 +1,1 @@
+"""Bringing batches to the trainer ahead of time."""

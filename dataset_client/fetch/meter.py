@@ -1,0 +1,63 @@
+"""What one epoch has handed to the trainer, and how long the trainer waited for it, at any moment."""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from dataset_client.control.reading import Reading
+from dataset_core.order.chunks import Chunk
+from dataset_core.order.stream import known_rows
+from dataset_core.protos import service_pb2 as pb
+
+
+class Meter:
+    """It hears of chunks only, so it costs nothing per batch: `place` gives the chunk and step in use."""
+
+    def __init__(self, reading: Reading, place: Callable[[], tuple[Chunk | None, int]]) -> None:
+        self._epoch, self._step_rows, self._place = reading.epoch, reading.deal.step, place
+        root = reading.outline.root
+        self._length = None if reading.copies or root.endless else known_rows(root, reading.scans)
+        self._lock = threading.RLock()
+        self._began, self._stopped = time.monotonic(), math.inf
+        self._waited, self._waiting_since = 0.0, math.inf
+        self._rows = self._bytes = 0  # with all of the latest chunk
+        self._latest: Chunk | None = None
+        self._latest_rows = self._latest_bytes = 0
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._waiting_since = time.monotonic()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._waited += time.monotonic() - self._waiting_since
+                self._waiting_since = math.inf
+
+    def took(self, chunk: Chunk, size: int) -> None:
+        """Call it before `place` moves to this chunk."""
+        with self._lock:
+            self._latest_rows, self._latest_bytes = sum(len(rows) for _, rows in chunk.pieces), size
+            self._latest = chunk
+            self._rows += self._latest_rows
+            self._bytes += size
+
+    def stop(self) -> None:
+        self._stopped = min(self._stopped, time.monotonic())
+
+    def read(self) -> pb.ReaderStats:
+        with self._lock:
+            now, latest, (chunk, steps) = min(self._stopped, time.monotonic()), self._latest, self._place()
+            steps = steps if chunk is latest else 0
+            unused = 1 - steps / latest.steps if latest else 0
+            position = latest.start_row + steps * self._step_rows if latest else 0
+            return pb.ReaderStats(
+                rows=self._rows - round(unused * self._latest_rows),
+                bytes=self._bytes - round(unused * self._latest_bytes),
+                wait_seconds=self._waited + max(0.0, now - self._waiting_since),
+                seconds=now - self._began,
+                epoch=self._epoch,
+                progress=min(1.0, position / self._length) if self._length else None,
+            )

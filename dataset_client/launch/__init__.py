@@ -1,0 +1,1 @@
+"""Starting a cluster on this machine, and meeting the other ranks."""

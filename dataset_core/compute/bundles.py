@@ -1,0 +1,118 @@
+"""Reading many tiny splits as fewer, since a block costs more to schedule than a tiny file costs to read.
+
+Counted splits are bundled as they are listed. Others are bundled by the cut, which a checkpoint carries.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from dataset_core.compute.reading import SplitReader, decoded, reading
+from dataset_core.errors import DataServiceError, SourceError
+from dataset_core.limits import MIB
+from dataset_core.sources.base import Listing, Source, Split
+from dataset_core.sources.files import retry_transient
+
+FEWEST_BUNDLES = 512  # two of the widest default shuffle windows, so a first batch does not wait for every file
+BUNDLE_BYTES = 2 * MIB
+
+
+@dataclass(frozen=True)
+class Bundle(Split):
+    """Splits, end to end. Reading one replaces its members' estimated sizes with the true ones."""
+
+    members: list[Split] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        last = self.members[-1].file
+        return f"{self.file} from row {self.members[0].first_row}" + (f" on to {last}" if last != self.file else "")
+
+    def origin(self, row: int) -> tuple[str, int]:
+        for member in self.members:
+            if row < member.rows:
+                break
+            row -= member.rows
+        return member.origin(member.first_row + row)
+
+
+def bundle_size(listing: Listing, fewest: int = FEWEST_BUNDLES) -> int:
+    """How many splits to read as one; 0 if it is not worth it."""
+    size = min(len(listing.splits) // fewest, BUNDLE_BYTES // max(1, listing.reader_bytes))
+    return size if size >= 4 else 0
+
+
+def bundled(splits: Sequence[Split], size: int) -> Sequence[Split]:
+    if not size:
+        return splits
+    groups = (list(splits[start : start + size]) for start in range(0, len(splits), size))
+    return [Bundle(sum(each.rows for each in group), group[0].file, members=group) for group in groups]
+
+
+def open_split(source: Source, split: Split, schema: pa.Schema, batch_rows: int) -> SplitReader:
+    members = _Members(source) if source.counted else _UncountedMembers(source)
+    return SplitReader(members if isinstance(split, Bundle) else source, split, schema, batch_rows)
+
+
+class _Records(NamedTuple):
+    batch: pa.RecordBatch
+    member: Split
+    row: int
+
+
+@dataclass(frozen=True)
+class _Members(Source):
+    """Decodes the records of many members at once, as a call costs more than a tiny file's rows."""
+
+    name = "bundle"
+
+    source: Source
+
+    def inspect(self) -> Listing:
+        return self.source.inspect()
+
+    def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
+        assert isinstance(split, Bundle)
+        waiting: list[_Records] = []
+        rows = 0
+        for number in range(len(split.members)):
+            try:
+                found = self._records(split, number, schema, batch_rows)
+            except DataServiceError:
+                yield from self._decode(waiting, schema)
+                raise
+            waiting += found
+            rows += split.members[number].rows
+            if rows >= batch_rows:
+                yield from self._decode(waiting, schema)
+                waiting, rows = [], 0
+        yield from self._decode(waiting, schema)
+
+    def _records(self, bundle: Bundle, number: int, schema: pa.Schema, batch_rows: int) -> list[_Records]:
+        member = bundle.members[number]
+        size = min(batch_rows, member.rows) if self.counted else batch_rows
+        with reading(member.label, member.first_row):
+            batches = retry_transient(lambda: list(filter(len, self.source.read(member, schema, size))))
+        *starts, rows = itertools.accumulate(map(len, batches), initial=0)
+        if rows != member.rows:
+            if self.counted:
+                raise SourceError(f"{member.label} has {rows} rows, not {member.rows}")
+            bundle.members[number] = replace(member, rows=rows)
+        return list(map(_Records, batches, itertools.repeat(member), starts))
+
+    def _decode(self, records: list[_Records], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        if not records:
+            return
+        try:
+            batch = decoded(self.source, pa.concat_batches(each.batch for each in records), *records[0][1:], schema)
+        except (pa.ArrowException, DataServiceError):  # their columns differ, or one is at fault and must be named
+            yield from (decoded(self.source, *each, schema) for each in records)
+        else:
+            yield batch
+
+
+class _UncountedMembers(_Members):
+    counted = False

@@ -1,0 +1,1 @@
+"""The calls that users build pipelines with."""

@@ -1,0 +1,1 @@
+"""A pipeline as frozen data, and sending it to workers."""

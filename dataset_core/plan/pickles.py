@@ -1,0 +1,28 @@
+"""Opening stored pickles. They find this package's classes by name alone, so moving one breaks none."""
+
+import importlib
+import io
+import pickle
+import pkgutil
+from typing import Any
+
+import dataset_core
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(module, name)
+        except (ImportError, AttributeError):
+            if module.partition(".")[0] != dataset_core.__name__:
+                raise
+        for found in pkgutil.walk_packages(dataset_core.__path__, f"{dataset_core.__name__}."):
+            try:
+                return super().find_class(importlib.import_module(found.name).__name__, name)
+            except (ImportError, AttributeError):  # the first, for a module that needs an extra
+                continue
+        raise AttributeError(f"this release has no {name}, which was in {module}")
+
+
+def loads(data: bytes) -> Any:
+    return _Unpickler(io.BytesIO(data)).load()

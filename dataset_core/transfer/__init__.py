@@ -1,0 +1,1 @@
+"""Fetching rows of stored blocks from workers."""

@@ -1,0 +1,1 @@
+"""Status, advice, metrics and the dashboard."""

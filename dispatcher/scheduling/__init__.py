@@ -1,0 +1,1 @@
+"""Which block is computed where, and where it is kept."""

@@ -1,0 +1,1 @@
+"""The sockets, threads and database around the state machine."""

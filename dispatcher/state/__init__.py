@@ -1,0 +1,1 @@
+"""Jobs and their clients, as a state machine."""

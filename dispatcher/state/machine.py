@@ -1,0 +1,294 @@
+"""The dispatcher as a state machine: events come in as calls, and messages and records go to an outbox.
+
+It has no sockets, threads or clock; time is what `tick` says it is.
+"""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+
+from dataset_core import limits
+from dataset_core.errors import (
+    ConflictError,
+    DataServiceError,
+    ExecutorCrashError,
+    LimitError,
+    UnavailableError,
+    to_failure,
+)
+from dataset_core.protos import service_pb2 as pb
+from dispatcher.datasets import Datasets, Registered
+from dispatcher.outbox import Outbox
+from dispatcher.scheduling import placement
+from dispatcher.scheduling.cluster import Attempt, Cluster, Worker
+from dispatcher.scheduling.ledger import Entry, Ledger
+from dispatcher.scheduling.scheduler import Scheduler
+from dispatcher.state.gathering import Gatherings
+from dispatcher.state.jobs import Client, Job
+from dispatcher.state.news import News
+
+WORKER_TIMEOUT_SECONDS = 8.0
+RECONNECT_SECONDS = 2.0  # a client whose connection broke keeps its place this long
+RESTART_SECONDS = 15.0  # and this long after the dispatcher restarted
+MOST_CRASHES = 3
+
+_log = logging.getLogger("dataset_service.dispatcher")
+
+
+class State:
+    def __init__(
+        self,
+        first_ticket: int,
+        worker_addresses: Sequence[str] = (),
+        worker_timeout: float = WORKER_TIMEOUT_SECONDS,
+    ) -> None:
+        self.now = 0.0
+        self.outbox = Outbox()
+        self.cluster = Cluster(first_ticket)
+        self.datasets = Datasets(self.outbox)
+        self.gatherings = Gatherings()
+        self.jobs: dict[str, Job] = {}  # by name, or by uid for a private one
+        self.clients: dict[str, Client] = {}
+        self._roster = placement.Seats(worker_addresses)
+        self._has_roster = bool(worker_addresses)
+        self._scheduler = Scheduler(self.cluster, self.outbox)
+        self._news = News(self.cluster, self.outbox)
+        self._worker_timeout = worker_timeout
+        self._swept = 0.0
+
+    def restore(self, records: Iterable[tuple[str, str, bytes]]) -> None:
+        """Takes the stored records: datasets, then jobs, then iterations."""
+        jobs = {}
+        for kind, key, value in sorted(records, key=lambda r: ("dataset", "job", "iteration").index(r[0])):
+            if kind == "dataset":
+                self.datasets.restore(pb.Dataset.FromString(value))
+            elif kind == "job":
+                fields = json.loads(value)
+                settings = pb.JobSettings.FromString(bytes.fromhex(fields["settings"]))
+                job = jobs[key] = self._new_job(key, fields["name"], self.datasets.by_uid[fields["dataset"]], settings)
+                for client, zone in fields["clients"].items():
+                    job.clients[client] = self.clients[client] = Client(client, job, zone, RESTART_SECONDS)
+            else:
+                uid, _, name = key.partition("/")
+                jobs[uid].restore_iteration(name, value)
+        self.outbox.records.clear()
+
+    def schedule(self) -> None:
+        """Hands out work. The shell calls it after each batch of events."""
+        for dataset in self.datasets.unsettled:
+            self._scheduler.describe(dataset, self.now)
+        self._scheduler.fill(self.now)
+
+    def tick(self, now: float) -> None:
+        self.now = now
+        for worker in [w for w in self.cluster.workers.values() if now - w.heard > self._worker_timeout]:
+            self.worker_left(worker.id, f"silent for {self._worker_timeout:g} s")
+        for client in [c for c in self.clients.values() if c.absent_until is not None and c.absent_until <= now]:
+            self._remove_client(client)
+        for ledger in self._ledgers():
+            self._scheduler.race_stragglers(ledger, now)
+        self.gatherings.expire(now)
+        if now - self._swept >= 1:
+            self._swept = now
+            self._sweep()
+
+    # ---- Workers
+
+    def worker_joined(self, info: pb.WorkerInfo) -> None:
+        self._news.worker_joined(self.cluster.add(info, self.now), self.clients.values())
+        self.outbox.to_worker(info.id)  # the first orders tell it that it is registered
+        _log.info("Worker %s joined with %d executors", info.address, info.executors)
+        self._workers_changed()
+
+    def worker_said(self, worker_id: str, message: pb.WorkerMessage) -> None:
+        if (worker := self.cluster.workers.get(worker_id)) is None:
+            return
+        worker.longest_silence, worker.heard = max(worker.longest_silence, self.now - worker.heard), self.now
+        if message.draining and not worker.draining:
+            self.cluster.retire(worker)
+            for entry in list(worker.cached):
+                entry.ledger.evict(entry)
+            self._workers_changed()
+        for report in message.reports:
+            attempt = self.cluster.attempts.get(report.ticket)
+            if attempt and attempt.slot.worker is worker:
+                self._finish(attempt, report)
+
+    def worker_left(self, worker_id: str, why: str) -> None:
+        if (worker := self.cluster.workers.pop(worker_id, None)) is None:
+            return
+        _log.info("Worker %s left: %s", worker.info.address, why)
+        self.cluster.retire(worker)
+        worker.alive = False
+        for attempt in [attempt for slot in worker.slots for attempt in slot.queue]:
+            self._finish(attempt, pb.Report(cancelled=True))
+        for entry in [*worker.held, *worker.cached]:
+            entry.ledger.evict(entry)
+        self.outbox.to_worker(worker_id)  # wakes its stream, which then ends
+        del self.outbox.orders[worker_id]
+        self._news.worker_left(worker, self.clients.values())
+        self._workers_changed()
+
+    def _finish(self, attempt: Attempt, report: pb.Report) -> None:
+        self.cluster.finish(attempt)
+        subject, worker = attempt.subject, attempt.slot.worker
+        if isinstance(subject, Registered):
+            subject.describing = False
+            if report.HasField("description"):
+                self.datasets.settle(subject, report.description, self.now)
+            elif failure := self._failure(subject, report, worker):
+                self.datasets.settle(subject, failure, self.now)
+        elif attempt in subject.attempts:  # else it was dropped, and the worker has been told
+            subject.attempts.remove(attempt)
+            if report.HasField("outcome"):
+                subject.ledger.complete(subject, attempt, report, self.now, self.cluster.linger)
+                self._scheduler.trim(worker, subject)
+            elif failure := self._failure(subject, report, worker):
+                subject.ledger.fail(subject, failure)
+            else:
+                subject.ledger.positions.get(subject.run, {}).pop(attempt.slot, None)
+                subject.ledger.requeue(subject)
+
+    def _failure(self, subject: Entry | Registered, report: pb.Report, worker: Worker) -> pb.Failure | None:
+        """The failure to pass on, or None if the work should be tried again."""
+        if report.HasField("failure"):
+            gap = "\n" if "\n" in report.failure.message else " "  # so that it is no part of a traceback
+            report.failure.message += f"{gap}(worker {worker.info.address})"
+            return report.failure
+        subject.crashes += report.HasField("crash")
+        if subject.crashes < MOST_CRASHES:
+            return None
+        return to_failure(
+            ExecutorCrashError(
+                f"an executor died {subject.crashes} times on the same work, last on worker {worker.info.address}: "
+                f"{report.crash}. A function crashes, exits or runs out of memory there; list(pipeline) runs "
+                "it in your own process."
+            )
+        )
+
+    def _workers_changed(self) -> None:
+        if self._has_roster:
+            self._roster.seat(self.cluster.workers.values())
+        for job in self.jobs.values():
+            job.answer_waiting()
+        for ledger in self._ledgers():
+            self._scheduler.move_from_unreachable(ledger)
+
+    # ---- Clients
+
+    def client_opened(self, request: pb.Open) -> None:
+        client = self.clients.get(request.client) or self._admit(request)
+        client.absent_until = None
+        self.outbox.to_client(client.id).MergeFrom(pb.ClientUpdate(job_uid=client.job.uid, share=client.job.share))
+        self._news.all_workers(client)
+        client.job.answer_waiting()
+
+    def client_said(self, client_id: str, message: pb.ClientMessage) -> None:
+        if (client := self.clients.get(client_id)) is None:
+            return
+        for demand in message.demands:
+            try:
+                reading = client.job.demand(client, demand)
+            except DataServiceError as error:
+                self.outbox.to_client(client_id).readers[demand.reader].failure.CopyFrom(to_failure(error))
+                demand.closed = True
+            if demand.closed:
+                self._abort(client.readings[demand.reader].ledger, client, demand.reader)
+                self.outbox.to_client(client_id).readers[demand.reader].closed = True
+            elif demand.unreachable and demand.awaited:
+                self._scheduler.move_from_unreachable(reading.ledger)
+        if message.refresh:
+            client.job.totals.refreshes += 1
+            self._news.all_workers(client)
+        if message.bye:
+            self._remove_client(client)
+
+    def client_lost(self, client_id: str) -> None:
+        if client := self.clients.get(client_id):
+            client.absent_until = self.now + RECONNECT_SECONDS
+
+    def take_update(self, client_id: str) -> pb.ClientUpdate | None:
+        return self._news.take(client) if (client := self.clients.get(client_id)) else None
+
+    def _admit(self, request: pb.Open) -> Client:
+        name, settings = request.job_name, request.settings
+        if request.job_uid and name and not settings.num_consumers:
+            raise ConflictError(
+                "this consumer lost its place in the shared job: it was cut off and its rows went to the others, "
+                "or the dispatcher restarted without --work-dir. Create the dataset again."
+            )
+        dataset = self.datasets.find(pb.DatasetQuery(uid=request.dataset_uid))
+        job = self.jobs.get(name)
+        if job and all(client.absent_until is not None for client in job.clients.values()):
+            raise UnavailableError("the earlier clients of this job name to return or time out")
+        if job:
+            job.check_joiner(dataset, settings)
+        elif len(self.jobs) >= limits.OPEN_JOBS:
+            raise LimitError(f"the dispatcher has its limit of {limits.OPEN_JOBS} open jobs; close unused datasets")
+        else:
+            job = self._new_job(request.client, name, dataset, settings)
+            self._news.share_out(self.jobs.values())
+        zone = placement.zone_of(settings, request.host, not name, self.cluster.workers.values())
+        client = job.clients[request.client] = self.clients[request.client] = Client(request.client, job, zone)
+        self._store(job)
+        return client
+
+    def _new_job(self, uid: str, name: str, dataset: Registered, settings: pb.JobSettings) -> Job:
+        job = Job(uid, name, dataset, settings, self.cluster, self._roster, self.outbox, self._scheduler.backlog)
+        self.jobs[name or uid] = job
+        return job
+
+    def _abort(self, ledger: Ledger, client: Client, number: int) -> None:
+        """Ends a reading. If it was the ledger's last, functions still running for it are stopped."""
+        client.job.end_reading(client, number)
+        for attempt in () if ledger.readers else self.cluster.attempts.values():
+            if isinstance(attempt.subject, Entry) and attempt.subject.ledger is ledger:
+                self.outbox.to_worker(attempt.slot.worker.id).abort.append(attempt.ticket)
+
+    def _remove_client(self, client: Client) -> None:
+        job = client.job
+        for number, reading in list(client.readings.items()):
+            self._abort(reading.ledger, client, number)
+        job.remove(client)
+        del self.clients[client.id]
+        self.outbox.to_client(client.id)  # wakes its stream, which then ends
+        del self.outbox.updates[client.id]
+        if job.clients:
+            job.answer_waiting()
+        else:
+            del self.jobs[job.name or job.uid]
+            if undelivered := job.close():
+                _log.warning("Job %r ended with up to %d rows handed back and undelivered", job.name, undelivered)
+        self._store(job)
+
+    def _store(self, job: Job) -> None:
+        if not job.leases:
+            return
+        if not job.dataset.durable:
+            self.datasets.store(job.dataset)
+        fields = {
+            "name": job.name,
+            "dataset": job.dataset.record.uid,
+            "settings": job.settings.SerializeToString().hex(),
+            "clients": {client.id: client.zone for client in job.clients.values()},
+        }
+        self.outbox.records["job", job.uid] = json.dumps(fields).encode() if job.clients else None
+
+    # ---- Upkeep
+
+    def _ledgers(self) -> Iterator[Ledger]:
+        return (ledger for job in self.jobs.values() for ledger in job.ledgers())
+
+    def _sweep(self) -> None:
+        for job in self.jobs.values():
+            job.answer_waiting()
+        self._news.share_out(self.jobs.values())
+        active = self.datasets.sweep({job.dataset for job in self.jobs.values()}, self.now)
+        for attempt in self.cluster.attempts.values():
+            # Nobody waits for this description any more, and its function may never return.
+            if isinstance(attempt.subject, Registered) and attempt.subject.record.uid not in active:
+                self.outbox.to_worker(attempt.slot.worker.id).abort.append(attempt.ticket)
+        for worker in self.cluster.workers.values():
+            if unused := worker.datasets.keys() - active:
+                self.outbox.to_worker(worker.id).forget.extend(unused)
+                worker.datasets = {uid: whole for uid, whole in worker.datasets.items() if uid in active}

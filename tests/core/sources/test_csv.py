@@ -1,0 +1,122 @@
+import csv
+import datetime
+import io
+import random
+
+import pyarrow as pa
+import pytest
+
+import dataset_client as dc
+from tests.core.sources.writers import rows_of, schema_of, write
+
+ROWS = [{"id": "007", "name": "Zoë", "x": 1.5}, {"id": "12", "name": "B", "x": 1234.0}]
+
+
+@pytest.mark.parametrize(
+    "content, options",
+    [
+        ("id,name,x\n007,Zoë,1.5\n12,B,1234\n", {}),
+        ("\ufeffid,name,x\r\n007,Zoë,1.5\r\n12,B,1234", {}),
+        ("\n\nid,name,x\r007,Zoë,1.5\r\r12,B,1234\r\r", {}),
+        ('"id","name","x"\n"007","Zoë","1.5"\n"12","B","1234"\n', {}),
+        ("id ; name ;x\n007;Zoë; 1.5\n12;B;1.234e3 \n", {}),
+        ("id\tname\tx\n007\tZoë\t1.5\n12\tB\t1234\n", {}),
+        ("id;name;x\n007;Zoë;1,5\n12;B;1.234\n", {"decimal": ",", "thousands": "."}),
+        ('Sales "24\n\nid,name,x\n007,Zoë,1.5\n12,B,1234\n', {"skip_rows": 1}),
+        ("007,Zoë,1.5\n12,B,1234\n", {"names": ["id", "name", "x"]}),
+        ("id,name,x\n007,Zoë,1.5\n12,B,1234\n".encode("cp1252"), {"encoding": "cp1252"}),
+        ("id,name,x\n007,Zoë,1.5\n12,B,1234\n".encode("utf-16"), {"encoding": "utf-16"}),
+    ],
+)
+def test_ways_of_writing_one_table(content, options, tmp_path):
+    assert rows_of(dc.read_csv(write(tmp_path / "a.csv", content), **options)) == ROWS
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        ("Sales\nid,x\n1,2\n", "line 2 of.*skip_rows="),
+        ("Sales,,\nid,x,y\n1,2,3\n", "not look like a header.*skip_rows="),
+        ("1,a,0.5\n2,b,0.7\n", r"not look like a header.*names=\["),
+        ('a,b\n1,"x\ny"\n\n2\n3,z\n', "line 5 of.*Expected 2 columns, got 1"),
+        ("a,b\n1,2\n3,4,5\n", "line 3 of.*got 3"),
+        ("a,a\n1,2\n", "'a' is repeated"),
+        ("a;b\n1,5;2\n", "'1,5'.*decimal="),
+        ('a,b\n"1,500",2\n', "'1,500'.*thousands="),
+        ("a;b,c\n1;2\n", "delimiter="),
+        ('a\tb\n1\t"Go\n2\tnow" she said\n', "line 2 of.*quote=None"),
+        ('a,b\n1,"say \\"no\\" twice"\n', "line 2 of.*escape="),
+        ('a,b,c\n1, "x, y"\n', "line 2 of.*quote"),
+        ("a,b\n1,x\n2,é\n".encode("cp1252"), "line 3 of.*encoding="),
+        ("a,b\n1,x\n".encode("utf-16"), "line 1 of.*encoding="),
+        ("", "is empty"),
+    ],
+)
+def test_refusals_name_the_cause_and_the_option(content, message, tmp_path):
+    with pytest.raises(dc.DataServiceError, match=f"(?s){message}"):
+        rows_of(dc.read_csv(write(tmp_path / "a.csv", content)))
+
+
+def test_quote_options(tmp_path):
+    path = write(tmp_path / "a.tsv", 'a\tb\n1\t"Go\n2\tnow" she said\n')
+    assert [row["b"] for row in rows_of(dc.read_csv(path, quote=None))] == ['"Go', 'now" she said']
+    path = write(tmp_path / "b.csv", '"a\n1",b\n5" disk,"say \\"no\\" twice"\n')
+    assert rows_of(dc.read_csv(path, escape="\\")) == [{"a\n1": '5" disk', "b": 'say "no" twice'}]
+
+
+def test_quoted_newlines_survive_chunk_boundaries(tmp_path, small_chunks):
+    rng, sink = random.Random(0), io.StringIO()
+    rows = [{"id": i, "text": "t" + "".join(rng.choices('ab,"\n é', k=rng.randrange(200)))} for i in range(200)]
+    writer = csv.DictWriter(sink, ["id", "text"])
+    writer.writeheader()
+    writer.writerows(rows)
+    assert rows_of(dc.read_csv(write(tmp_path / "a.csv", sink.getvalue()))) == rows
+
+
+def test_types_lose_nothing(tmp_path):
+    path = write(
+        tmp_path / "a.csv",
+        ",int,float,zip,hash,hex,phone,flag,day,time,country,blank\n"
+        "0,9007199254740993,0.5,00501,18446744073709551615,0x1F,+64211234567,true,2024-01-02,2024-01-02 03:04:05,NA,\n"
+        "1,,NA,10001,1,0x20,+4477,FALSE,,2024-01-02T03:04:05.5,NZ,\n",
+    )
+    first, second = rows_of(dc.read_csv(path))
+    assert list(first.values()) == [
+        *(0, 2**53 + 1, 0.5, "00501", "18446744073709551615", "0x1F", "+64211234567", True),
+        *(datetime.date(2024, 1, 2), datetime.datetime(2024, 1, 2, 3, 4, 5), "NA", ""),
+    ]
+    assert (second["Unnamed: 0"], second["int"], second["float"], second["day"]) == (1, None, None, None)
+    declared = {"hash": pa.uint64(), "zip": pa.int32(), "float": pa.float32()}
+    assert schema_of(dc.read_csv(path, list(declared), schema=declared)) == declared
+
+
+@pytest.mark.parametrize("late, kind, value", [("1.5", pa.float64(), 1.5), ("007", pa.string(), "007")])
+def test_a_late_value_of_another_type(late, kind, value, tmp_path, small_chunks):
+    path = write(tmp_path / "a.csv", "x\n" + "12\n" * 100 + f"{late}\n")
+    with pytest.raises(dc.SchemaError, match=rf"'x' is int64, but data row 101 of .*a.csv holds '{late}'.*schema="):
+        rows_of(dc.read_csv(path))
+    assert rows_of(dc.read_csv(path, schema={"x": kind}))[-1] == {"x": value}
+
+
+def test_files_are_unified_or_named(tmp_path):
+    write(tmp_path / "1.csv", "a,b\n1,2\n")
+    write(tmp_path / "2.csv", "b,a\nx,1.5\n")
+    assert rows_of(dc.read_csv(tmp_path)) == [{"a": 1.0, "b": "2"}, {"a": 1.5, "b": "x"}]
+    write(tmp_path / "3.csv", "a,b,c\n1,2,3\n")
+    with pytest.raises(dc.SchemaError, match=r"'c' is not in .*1.csv"):
+        rows_of(dc.read_csv(tmp_path))
+    assert len(rows_of(dc.read_csv(tmp_path, ["a"]))) == 3
+
+
+def test_a_new_column_in_a_file_outside_the_sample(tmp_path):
+    for number in range(100):
+        write(tmp_path / f"{number:03}.csv", "a,b\n1,2\n" if number == 1 else "a\n1\n")
+    with pytest.raises(dc.SchemaError, match=r"'b' is not in the first file.*but is in .*001\.csv"):
+        rows_of(dc.read_csv(tmp_path))
+
+
+def test_a_filter_after_take_is_refused_with_advice_that_suits_the_source():
+    with pytest.raises(ValueError, match=r"Write `\.filter\(\.\.\.\)\.take\(n\)`\.$"):
+        dc.read_csv("uncounted.csv").take(3).filter(len)
+    with pytest.raises(ValueError, match="or put `take` and `skip` straight after the source"):
+        dc.range(9).shuffle().take(3).filter(len)

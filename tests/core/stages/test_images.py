@@ -1,0 +1,187 @@
+"""decode_image, against Pillow as the reference decoder."""
+
+import io
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+import dataset_client as dc
+from benchmarks.harness import pipelines, workloads
+from dataset_core.stages.images import Framing
+from tests.core.stages.helpers import check_everywhere
+from tests.support import ids
+
+
+def scene(height=96, width=128):
+    """Smooth, and unlike any turn or mirror image of itself. Red and green tell a pixel's column and row."""
+    y, x = np.meshgrid(np.linspace(0, 255, height), np.linspace(0, 255, width), indexing="ij")
+    return Image.fromarray(np.dstack([x, y, 128 + 100 * np.sin(x / 20) * np.cos(y / 15)]).round().astype(np.uint8))
+
+
+def encoded(image, kind="JPEG", **options):
+    image.save(file := io.BytesIO(), kind, **({"quality": 95} if kind == "JPEG" else {}), **options)
+    return file.getvalue()
+
+
+def source(*files):
+    return dc.from_arrow(pa.table({"id": range(len(files)), "image": pa.array(files, pa.binary())}))
+
+
+def decoded(file, *arguments, **options):
+    (row,) = source(file).decode_image("image", *arguments, **options)
+    return row["image"]
+
+
+def distance(pixels, reference):
+    assert pixels.shape == np.atleast_3d(reference).shape and pixels.dtype == np.uint8
+    return np.abs(pixels.astype(int) - np.atleast_3d(reference)).mean()
+
+
+def test_it_keeps_the_contract(service):
+    files = [encoded(scene(30 + i, 60 - i), "PNG" if i % 3 else "JPEG") for i in range(20)]
+    check_everywhere(source(*files).shuffle().decode_image(size=8, crop="random", flip=True), 3, service)
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [*((mode, "JPEG") for mode in ("RGB", "L", "CMYK")), *((mode, "PNG") for mode in ("RGB", "L", "P", "1"))]
+    + [("RGB", kind) for kind in ("WEBP", "GIF", "BMP", "TIFF", "PPM")],
+)
+@pytest.mark.parametrize("wanted", ["RGB", "L"])
+def test_colour_modes_and_formats(mode, kind, wanted):
+    file = encoded(scene().convert(mode), kind)
+    assert distance(decoded(file, mode=wanted), Image.open(io.BytesIO(file)).convert(wanted)) < 0.5
+
+
+def test_transparency_is_laid_on_white_and_16_bits_are_scaled():
+    rgba = Image.fromarray(np.array([[[9, 9, 9, 0], [0, 0, 0, 255], [0, 0, 0, 128]]], np.uint8))
+    for image in rgba, rgba.convert("LA"), rgba.quantize():
+        assert decoded(encoded(image, "PNG"))[0, :, 0].tolist() == [255, 0, 127]
+    keyed = encoded(rgba.convert("RGB"), "PNG", transparency=(9, 9, 9))
+    assert decoded(keyed)[0, :, 0].tolist() == [255, 0, 0]
+    deep = Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16))
+    assert decoded(encoded(deep, "PNG"))[0, :, 0].tolist() == [0, 128, 255]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize(("orientation", "stored"), list(enumerate([0, 3, 1, 5, 2, 6, 4], start=2)))
+def test_exif_orientation(kind, orientation, stored):
+    exif = Image.Exif()
+    exif[0x112] = orientation
+    file = encoded(scene().transpose(Image.Transpose(stored)), kind, exif=exif)
+    assert distance(decoded(file), scene()) < 2
+    assert distance(decoded(file, 24), scene().resize((24, 24), Image.BOX, (16, 0, 112, 96))) < 3
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"subsampling": 0}, {"subsampling": 1}, {"progressive": True}, {"restart_marker_rows": 1}]
+)
+def test_stopping_below_the_crop_changes_no_pixel(options):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (201, 37, 3), np.uint8))
+    file = encoded(noise, comment=encoded(scene(8, 8)), **options)  # the comment stands in for a thumbnail
+    assert distance(decoded(file, 37), np.asarray(Image.open(io.BytesIO(file)))[82:119]) == 0
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize(
+    ("size", "options", "box"),
+    [
+        (224, {}, (62, 0, 437, 375)),
+        (224, {"resize": 256}, (86, 23, 414, 351)),
+        ((100, 200), {}, (0, 62, 500, 312)),
+        ((40, 30), {"crop": "none"}, (0, 0, 500, 375)),
+        (90, {}, (62, 0, 437, 375)),
+        (600, {}, (62, 0, 437, 375)),
+    ],
+)
+def test_resizing_and_centre_crops(kind, size, options, box):
+    pixels = decoded(encoded(scene(375, 500), kind), size, **options)
+    assert distance(pixels, scene(375, 500).resize(pixels.shape[1::-1], Image.BILINEAR, box)) < 3
+    assert pixels.shape[:2] == (size if isinstance(size, tuple) else (size, size))
+
+
+def test_shrinking_far_does_not_alias():
+    stripes = Image.fromarray(np.tile(np.array([0, 255], np.uint8), (320, 160)))
+    for kind in "JPEG", "PNG":
+        assert np.ptp(decoded(encoded(stripes, kind), 23)) < 30
+
+
+def test_the_images_workload_gives_the_pixels_of_a_reference_decoder(tmp_path, monkeypatch):
+    from sklearn.datasets import load_sample_image
+
+    file = encoded(Image.fromarray(load_sample_image("flower.jpg")[:375, 70:570]))
+    (folder := workloads.input_folder("images", tmp_path)).mkdir(parents=True)
+    pq.write_table(pa.table({"image": [file] * 64, "label": np.zeros(64, np.int32)}), folder / "a.parquet")
+    boxes, choose = [], Framing._random
+    monkeypatch.setattr(Framing, "_random", lambda *arguments: boxes.append(choose(*arguments)) or boxes[-1])
+    batch = next(iter(pipelines.images(tmp_path)))
+    workloads.WORKLOADS["images"].check(batch)
+    photo = Image.open(io.BytesIO(file))
+    crops = [photo.crop((x, y, x + w, y + h)).resize((224, 224), Image.BILINEAR) for y, x, h, w in boxes[-64:]]
+    thumbnails = np.array(crops)[:, ::16, ::16].astype(int)
+    for pixels in batch["image"]:  # the shuffle's window puts them in another order
+        nearest = np.abs(thumbnails - pixels[::16, ::16]).sum(axis=(1, 2, 3)).argmin()
+        assert distance(pixels, crops[nearest]) < 2
+
+
+def test_random_crops_and_flips_follow_their_ranges_and_differ_between_epochs():
+    pipeline = source(*[encoded(scene(200, 200))] * 200).decode_image(
+        size=32, crop="random", scale=(0.2, 0.6), flip=True
+    )
+    (first,), (second,) = (pipeline.batch(200).iterate(epoch=epoch) for epoch in (0, 1))
+    pixels = first["image"] / 255 * 32 / 31
+    widths, heights = (
+        (pixels[:, :, -1, 0] - pixels[:, :, 0, 0]).mean(1),
+        (pixels[:, -1, :, 1] - pixels[:, 0, :, 1]).mean(1),
+    )
+    areas, ratios = np.abs(widths) * heights, np.abs(widths) / heights
+    assert 0.18 < areas.min() < 0.24 and 0.56 < areas.max() < 0.63
+    assert 0.7 < ratios.min() < 0.8 and 1.25 < ratios.max() < 1.4
+    assert 70 < (widths < 0).sum() < 130
+    assert (first["image"] != second["image"]).any(axis=(1, 2, 3)).all()
+
+
+def test_a_folder_with_a_misnamed_and_a_broken_file(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(encoded(scene(), "PNG"))
+    (tmp_path / "b.jpg").write_bytes(encoded(scene())[:-900])
+    pipeline = dc.read_files(tmp_path).decode_image("bytes", to="image")
+    with pytest.raises(dc.SourceError, match=r"b\.jpg.*truncated"):
+        list(pipeline)
+    (row,) = pipeline.skip_errors(1)
+    assert distance(row["image"], scene()) == 0
+
+
+PNG = encoded(scene(), "PNG")
+
+
+@pytest.mark.parametrize("bad", [None, b"", b"<html>", PNG[:200], PNG[:200] + bytes(99) + PNG[299:]], ids=range(5))
+def test_a_bad_image_is_named_or_skipped(bad):
+    pipeline = source(encoded(scene()), bad, encoded(scene())).decode_image(size=8)
+    with pytest.raises(dc.SourceError, match="'image' in row 1"):
+        list(pipeline)
+    assert ids(pipeline.skip_errors(1)) == [0, 2]
+
+
+def test_the_image_structs_of_hugging_face():
+    (row,) = dc.from_arrow(pa.table({"image": [{"bytes": encoded(scene(), "PNG"), "path": "a"}]})).decode_image()
+    assert distance(row["image"], scene()) == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"column": "id"}, "must hold the bytes"),
+        ({"to": "id"}, "exists already"),
+        ({"crop": "random"}, "need the output's size"),
+        ({"size": 224, "resize": 200}, "at least 224"),
+        ({"size": (1, 2, 3)}, "height, width"),
+        ({"size": 8, "scale": (0.5, 2)}, "scale must be"),
+        ({"mode": "BGR"}, "mode must be"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(ValueError, match=message):
+        list(source(b"").decode_image(**options))
