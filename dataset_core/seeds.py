@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 _log = logging.getLogger("dataset_service")
 _global_state = threading.RLock()
@@ -20,6 +21,16 @@ _users = 1  # of the global random states: the program itself, and each borrower
 def derive(*parts: object) -> int:
     """A 64-bit hash of integers, strings and bytes, the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The SplitMix64 mixing function."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values ^= values >> np.uint64(shift)
+        values *= np.uint64(factor)
+    values ^= values >> np.uint64(31)
+    return values
 
 
 def _torch_generator() -> Any:

@@ -7,18 +7,9 @@ from numpy.typing import NDArray
 from dataset_core.arrays.to_numpy import to_numpy
 from dataset_core.arrays.types import numpy_dtype
 from dataset_core.errors import SchemaError
+from dataset_core.seeds import scramble
 
 Hashes = NDArray[np.uint64]
-
-
-def scramble(values: Hashes) -> Hashes:
-    """The SplitMix64 mixing function."""
-    values = values + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        values ^= values >> np.uint64(shift)
-        values *= np.uint64(factor)
-    values ^= values >> np.uint64(31)
-    return values
 
 
 def hash_column(array: pa.Array, name: str) -> Hashes:

@@ -17,6 +17,7 @@ from dataset_core.compute.reading import no_rows, take_rows
 from dataset_core.errors import DataServiceError, LimitError, SourceError
 from dataset_core.plan.plan import Scan
 from dataset_core.protos import service_pb2 as pb
+from dataset_core.seeds import derive
 from dataset_core.sources.base import IndexedSource, Listing, Split
 from dataset_core.stages.base import BlockRun
 from dataset_core.stages.builtin import Select, Shuffle
@@ -121,14 +122,14 @@ def _sample(scan: Scan, chain: Chain, schema: pa.Schema, spans: list[Span], skip
     with contextlib.closing(_samples(scan, schema, spans)) as samples:
         for batch, file in samples:
             block = BlockRun(file, f"the first rows of {file or scan.source.name}", skip_errors=True)
-            passage = chain.run(batch, block, scan.seed, unknown)
+            passage = chain.run(batch, block, [derive(scan.seed, i) for i in range(len(unknown))], unknown)
             _schemas(scan, schema, passage)
             if block.failure:
                 raise block.failure
             outputs: list[Any] = [passage.batches[i] for i in needed]
             rows = min((0 if each is None else len(each) for each in outputs), default=ENOUGH_ROWS)
             settled = rows > 0 and all(is_settled(kind) for each in outputs for kind in each.schema.types)
-            seen, bad = seen + len(batch), bad + block.skipped
+            seen, bad = seen + len(batch), bad + len(block.skipped)
             if (settled, rows) > best_score:
                 best, best_score = passage, (settled, rows)
             if block.first_skipped and not best_score[1] and bad > skip_budget:

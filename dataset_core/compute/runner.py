@@ -3,6 +3,7 @@
 import dataclasses
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -54,7 +55,7 @@ def _common_schema(schemas: list[pa.Schema]) -> pa.Schema:
 class Runner:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._chains = [Chain(scan) for scan in plan.scans]
+        self._chains = [Chain(scan.stages) for scan in plan.scans]
         self._prepared: list[Prepared] = []
         self._bundled: dict[tuple[int, int], list[Span]] = {}  # by scan and size
         self._schema = pa.schema([])
@@ -77,7 +78,7 @@ class Runner:
         for scan, (info, _) in zip(self._plan.scans, scans, strict=True):
             if scan.cut_by is not None:
                 earlier = dataclasses.replace(scan, stages=scan.stages[: scan.cut_by])
-                info.cut.CopyFrom(describe_scan(earlier, Chain(earlier), budget, bundles)[0].cut)
+                info.cut.CopyFrom(describe_scan(earlier, Chain(earlier.stages), budget, bundles)[0].cut)
                 check_inherited(info.cut, info, scan.stages[-1].label)
         schema = _common_schema([prepared.schemas[-1] for _, prepared in scans])
         description = pb.Description(
@@ -114,21 +115,33 @@ class Runner:
         rows = self._rows(block, cut)
         numbers = range(span.split.first_row + rows.start, span.split.first_row + rows.stop)
         place = self.place(block, cut)
-        run = BlockRun(span.split.label, place, self._plan.outline.skip_budget > 0, numbers, span.split.origin)
+        origins: Any = numbers
+
+        def trace(row: int) -> tuple[str, str]:
+            file, number = span.split.origin(int(origins[row]))
+            return file, f"row {number}" + (f" of {file}" if file else "")
+
+        run = BlockRun(span.split.label, place, self._plan.outline.skip_budget > 0, trace)
         alone = block._replace(scan=0)  # an input of `mix` has the order that it has alone
         if isinstance(scan.source, IndexedSource):
             if scan.fully_permuted:
                 within = range(rows.start - span.start, rows.stop - span.start)
-                run.origins = span.start + permute_range(within, span.rows, derive(scan.seed, *alone[:3]))
-            read = take_rows(
-                scan.source, numbers if run.origins is None else run.origins, prepared.schemas[0], span.split
-            )
+                origins = span.start + permute_range(within, span.rows, derive(scan.seed, *alone[:3]))
+            read = take_rows(scan.source, origins, prepared.schemas[0], span.split)
         else:
             if not cut.sequential:
-                run.origins = span.split.first_row + _spread(rows, span)
+                origins = span.split.first_row + _spread(rows, span)
             read = self._read(block, rows, cut)
         run.failure, reading = read.failure, time.perf_counter() - began
-        passage = self._chains[block.scan].run(read.batch, run, derive(scan.seed, *alone), prepared.schemas[1:])
+        seeds = [
+            derive(
+                derive(scan.seed, *alone), number, *([scan.salt] if scan.salt and stage not in scan.shuffles else [])
+            )
+            if not (scan.fully_permuted and stage in scan.shuffles)
+            else None
+            for number, stage in enumerate(scan.stages)
+        ]
+        passage = self._chains[block.scan].run(read.batch, run, seeds, prepared.schemas[1:])
         batch = passage.batches[-1] if passage.batches[-1] is not None else no_rows(self._schema)
         if len(self._prepared) > 1:
             batch = pa.RecordBatch.from_arrays(batch.select(self._schema.names).columns, schema=self._schema)
@@ -136,10 +149,10 @@ class Runner:
         outcome = pb.Outcome(
             rows=len(batch),
             last=read.last,
-            skipped=run.skipped,
+            skipped=len(run.skipped),
             first_skipped=to_failure(run.first_skipped).message if run.first_skipped else "",
-            digest=run.digest,
-            bucket_rows=run.bucket_rows,
+            digest=run.notes.get(0, 0),
+            bucket_rows=[] if run.buckets is None else np.bincount(run.buckets).tolist(),
             failure=to_failure(run.failure) if run.failure else None,
         )
         return Computed(batch, outcome, [reading, *passage.seconds], run.failure)

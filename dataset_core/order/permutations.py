@@ -8,9 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dataset_core.arrays.hashing import scramble
 from dataset_core.arrays.picks import ROW_BITS, Refs
-from dataset_core.seeds import derive
+from dataset_core.seeds import derive, scramble
 
 
 def _draws(seed: int) -> np.random.RandomState:

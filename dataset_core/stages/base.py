@@ -1,10 +1,13 @@
 """The interface of a block stage, and what it is given while it runs."""
 
 import abc
+import itertools
+import math
+import time
 import traceback
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,44 +15,70 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dataset_core.errors import DataServiceError, SchemaError, UserFunctionError
+from dataset_core.seeds import scramble
 
 
 @dataclass
 class BlockRun:
-    """The fate of one block as it passes through the stages."""
+    """The fate of one block as it passes through the stages. Its input rows are numbered from 0.
+
+    A block is made of groups, and each group's result is the same in whichever block it is computed. So a block may
+    stop after any group, and draws are seeded for each `draw_rows` of a group.
+    """
 
     file: str
     place: str  # the block, for messages
     skip_errors: bool
-    origins: range | NDArray[np.int64] | None = None  # each row's number in the input, while that is known
-    origin: Callable[[int], tuple[str, int]] | None = None  # the file and row of such a number, if `file` is several
+    trace: Callable[[int], tuple[str, str] | None] | None = None  # an input row's file, and its place in words
+    first_row: int = 0  # of its input, in the stream below
+    group_rows: int = 0  # 0: it is one group, with one seed for each stage
+    draw_rows: int = 0
+    most_seconds: float = math.inf  # a stage stops the block once it has taken this long,
+    most_rows: float = math.inf  # or has made this many rows
+    origins: NDArray[np.int64] = field(default_factory=lambda: np.arange(0))  # the input row of each row in hand
+    stop: int | None = None  # the input row at which it failed or stopped
     failure: DataServiceError | None = None
-    skipped: int = 0
+    skipped: list[int] = field(default_factory=list)  # input rows
     first_skipped: DataServiceError | None = None
-    digest: int = 0
-    bucket_rows: Sequence[int] = ()
+    notes: dict[int, int] = field(default_factory=dict)  # a checksum for each group
+    buckets: NDArray[np.uint8] | None = None
+
+    def group_of(self, origin: int) -> int:
+        return origin // self.group_rows if self.group_rows else 0
+
+    def note(self, values: NDArray[Any]) -> None:
+        """Records what decided the rows of the group in hand, so that a recomputed one can be compared."""
+        group = self.group_of(int(self.origins[0]))
+        self.notes[group] = zlib.crc32(values.astype("<i8").tobytes(), self.notes.get(group, 0))
 
     def note_survivors(self, counts: NDArray[Any]) -> None:
-        """Records how many rows came of each input, so that a recomputed block can be compared."""
-        self.digest = zlib.crc32(counts.astype("<i8").tobytes(), self.digest)
+        """Records how many rows came of each row in hand, up to the one at which the block stopped."""
+        if not self.group_rows:
+            self.note(counts)
+        self.origins = np.repeat(self.origins[: len(counts)], counts.astype(np.intp))
 
-    def reject(self, error: DataServiceError) -> bool:
+    def reject(self, error: DataServiceError, row: int) -> bool:
         """Records a bad row. True if the block goes on without it, False if it ends there."""
         if self.skip_errors:
-            self.skipped += 1
+            self.skipped.append(int(self.origins[row]))
             self.first_skipped = self.first_skipped or error
         else:
-            self.failure = error
+            self.failure, self.stop = error, int(self.origins[row])
         return self.skip_errors
+
+    def stops_before(self, origin: int, began: float, rows_made: int) -> bool:
+        """Ends the block before this input row's group, if a stage that `began` then has done enough."""
+        if rows_made < self.most_rows and time.perf_counter() - began < self.most_seconds:
+            return False
+        self.failure, self.stop = None, origin - origin % self.group_rows
+        return True
 
     def where(self, row: int | None) -> str:
         return self._trace(row)[1]
 
     def _trace(self, row: int | None) -> tuple[str, str]:
-        if row is None or self.origins is None:
-            return self.file, self.place
-        file, number = self.origin(int(self.origins[row])) if self.origin else (self.file, self.origins[row])
-        return file, f"row {number}" + (f" of {file}" if file else "")
+        found = None if row is None or self.trace is None else self.trace(int(self.origins[row]))
+        return found or (self.file, self.place)
 
     def blame(self, cause: Exception, stage: str, row: int | None = None) -> UserFunctionError:
         file, place = self._trace(row)
@@ -67,12 +96,31 @@ class StageRun:
     seed: int
     schema: pa.Schema | None  # of the stage's output; None while it is being learned
     tool: Any  # what `Stage.set_up` returned in this process
+    call_rows: int = 0  # the most that a function of many rows gets, unless it says so itself
+    whole: bool = True  # False if a failure has cut the group short
+
+    def draws(self, rows_made: Callable[[], int] = int) -> Iterator[tuple[range, int]]:
+        """The stretches of the rows in hand that each have a seed. They end early if the block stops."""
+        block, origins, began = self.block, self.block.origins, time.perf_counter()
+        if not block.group_rows:
+            yield range(len(origins)), self.seed
+            return
+        firsts = origins - origins % block.group_rows % block.draw_rows
+        starts = np.flatnonzero(np.diff(firsts, prepend=-1))
+        seeds = scramble((firsts[starts] + block.first_row).view(np.uint64) ^ np.uint64(self.seed))
+        group = block.group_of(int(origins[0]))
+        stretches = itertools.starmap(range, itertools.pairwise([*starts.tolist(), len(origins)]))
+        for rows, first, seed in zip(stretches, firsts[starts].tolist(), seeds.tolist(), strict=True):
+            before, group = group, first // block.group_rows
+            if group != before and block.stops_before(first, began, rows_made()):
+                return
+            yield rows, seed
 
 
 class Stage(abc.ABC):
     """Frozen, picklable data. It keeps no state from one block to the next."""
 
-    #: Whether a row's result is independent of the other rows in its block.
+    #: Whether a row's result is independent of the other rows. If not, the stage is given one group at a time.
     row_wise: ClassVar[bool] = True
     #: Whether it gives at most one row for each input row.
     never_adds: ClassVar[bool] = True

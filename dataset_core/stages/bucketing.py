@@ -43,7 +43,7 @@ class Bucket(Stage):
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
         schema, limits = run.schema or self.output_schema(batch.schema), self.bucketing.lengths
-        if run.block.failure and run.schema:  # these rows would have other places once the block is whole
+        if run.schema and not run.whole:  # these rows would have other places once the block is whole
             return None
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
         longest = np.zeros(len(batch), np.int64)
@@ -60,8 +60,8 @@ class Bucket(Stage):
             columns[f"{name}_length"] = pa.array(lengths, pa.int32())
             np.maximum(longest, lengths, out=longest)
         buckets = np.searchsorted(limits, longest).astype(np.uint8)
-        run.block.note_survivors(buckets)
-        run.block.bucket_rows = np.bincount(buckets).tolist()
+        run.block.note(buckets)
+        run.block.buckets = layout(np.bincount(buckets).tolist())
         order = np.empty(len(batch), np.int64)
-        order[np.argsort(layout(run.block.bucket_rows), kind="stable")] = np.argsort(buckets, kind="stable")
+        order[np.argsort(run.block.buckets, kind="stable")] = np.argsort(buckets, kind="stable")
         return picks.take(pa.RecordBatch.from_arrays(list(columns.values()), schema=schema), order)

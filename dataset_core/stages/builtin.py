@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from dataset_core.arrays import picks
-from dataset_core.arrays.hashing import hash_column, scramble
+from dataset_core.arrays.hashing import hash_column
 from dataset_core.order.permutations import permutation
+from dataset_core.seeds import scramble
 from dataset_core.stages.base import Stage, StageRun
 
 

@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from dataset_core.arrays import picks
 from dataset_core.arrays.to_arrow import columns_of, conform, make_batch, to_arrow
 from dataset_core.arrays.to_numpy import to_columns, to_rows
 from dataset_core.errors import SchemaError
+from dataset_core.seeds import borrowed_globals
 from dataset_core.stages.base import Stage, StageRun
 
 _SKIPPED: list[Any] = []  # stands for a skipped row's result: false, and no rows
@@ -59,24 +60,35 @@ class FunctionStage(Stage):
         function = self.function() if is_class(self.function) else self.function
         return function, _wants_rng(function)
 
-    def bind(self, run: StageRun) -> Callable[[Any], Any]:
+    def bind(self, run: StageRun, seed: int, reseed: Callable[[int], None]) -> Callable[[Any], Any]:
+        """The function, with all that it draws from seeded."""
         function: Callable[..., Any]
         function, wants_rng = run.tool
-        return functools.partial(function, rng=np.random.default_rng(run.seed)) if wants_rng else function
+        reseed(seed)
+        return functools.partial(function, rng=np.random.default_rng(seed)) if wants_rng else function
 
-    def call_rows(self, rows: Sequence[Any], call: Callable[[Any], Any], run: StageRun) -> list[Any]:
-        """The results up to the first bad row."""
+    def call_rows(self, rows: Sequence[Any], run: StageRun, finish: Callable[[Any], Any] | None = None) -> list[Any]:
+        """The results, each passed through `finish`, up to the row at which the block fails or stops."""
         results: list[Any] = []
-        remaining = iter(rows)
-        while True:
-            try:
-                for row in remaining:
-                    results.append(call(row))
-                return results
-            except Exception as cause:
-                if not run.block.reject(run.block.blame(cause, self.label, len(results))):
-                    return results
-                results.append(_SKIPPED)
+        made = counted = 0
+
+        def rows_made() -> int:
+            nonlocal made, counted
+            made, counted = made + (0 if self.never_adds else sum(map(len, results[counted:]))), len(results)
+            return made
+
+        with borrowed_globals() as reseed:
+            for stretch, seed in run.draws(rows_made):
+                function = self.bind(run, seed, reseed)
+                while len(results) < stretch.stop:
+                    try:
+                        for row in rows[len(results) : stretch.stop]:
+                            results.append(finish(function(row)) if finish else function(row))
+                    except Exception as cause:
+                        if not run.block.reject(run.block.blame(cause, self.label, len(results)), len(results)):
+                            return results
+                        results.append(_SKIPPED)
+        return results
 
     def build(self, columns: Mapping[str, Any], source: pa.Schema, carried: set[str], run: StageRun) -> pa.RecordBatch:
         """The output batch. While the schema is learned, `carried` columns keep their input types."""
@@ -130,9 +142,9 @@ class Map(_RowMaker):
         return True
 
     def outputs(self, rows: list[dict[str, Any]], run: StageRun) -> list[Any]:
-        skipped = run.block.skipped
-        results = self.call_rows(rows, self.bind(run), run)
-        if run.block.skipped == skipped:
+        skipped = len(run.block.skipped)
+        results = self.call_rows(rows, run)
+        if len(run.block.skipped) == skipped:
             return results
         kept = [result is not _SKIPPED for result in results]
         run.block.note_survivors(np.array(kept))
@@ -144,13 +156,11 @@ class FlatMap(_RowMaker):
     never_adds = False
 
     def outputs(self, rows: list[dict[str, Any]], run: StageRun) -> list[Any]:
-        function = self.bind(run)
-
-        def expand(row: dict[str, Any]) -> list[Any]:
+        def expand(made: Any) -> list[Any]:
             # Copies, since a generator may yield one dict again and again, changing it in between.
-            return [dict(each) if isinstance(each, dict) else each for each in function(row)]
+            return [dict(each) if isinstance(each, dict) else each for each in made]
 
-        results = self.call_rows(rows, expand, run)
+        results = self.call_rows(rows, run, expand)
         run.block.note_survivors(np.array(list(map(len, results))))
         return list(itertools.chain.from_iterable(results))
 
@@ -160,8 +170,7 @@ class Filter(FunctionStage):
     learns_schema = False
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch:
-        function = self.bind(run)
-        results = self.call_rows(list(to_rows(batch)), lambda row: bool(function(row)), run)
+        results = self.call_rows(list(to_rows(batch)), run, bool)
         keep = np.fromiter(map(bool, results), bool)
         run.block.note_survivors(keep)
         return picks.take(batch, np.flatnonzero(keep))
@@ -183,7 +192,11 @@ class MapBatches(FunctionStage):
         return self.same_rows
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
-        function, size = self.bind(run), self.batch_size or len(batch)
+        with borrowed_globals() as reseed:
+            return self._call(self.bind(run, run.seed, reseed), batch, run)
+
+    def _call(self, function: Callable[[Any], Any], batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
+        size = self.batch_size or run.call_rows or len(batch)
         todo = [range(start, min(start + size, len(batch))) for start in range(0, len(batch), size)][::-1]
         outputs: list[pa.RecordBatch] = []
         while todo:
@@ -199,15 +212,15 @@ class MapBatches(FunctionStage):
                 if run.block.skip_errors and len(rows) > 1:
                     todo += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
                     continue
-                if run.block.reject(run.block.blame(cause, self.label, rows[0] if len(rows) == 1 else None)):
+                if run.block.reject(run.block.blame(cause, self.label, rows[0] if len(rows) == 1 else None), rows[0]):
                     continue
                 break
             output = self._output(result, inputs, part, run)
-            run.block.note_survivors(np.array([rows.start, len(output)]))
+            run.block.note(np.array([rows.start, len(output)]))
             # The function may reuse its output buffer in the next call.
             outputs.append(picks.gather([output], None) if todo else output)
             if run.schema is None and len(output):
-                run = StageRun(run.block, run.seed, output.schema, run.tool)
+                run = replace(run, schema=output.schema)
         outputs = [output for output in outputs if len(output)]
         return pa.concat_batches(outputs) if len(outputs) > 1 else next(iter(outputs), None)
 

@@ -140,13 +140,14 @@ class DecodeImage(Stage):
             shape = (len(batch), *size, CHANNELS[self.mode])
             images = np.frombuffer(pa.allocate_buffer(math.prod(shape)), np.uint8).reshape(shape)
         kept, count = np.zeros(len(batch), bool), 0
-        draws = np.random.default_rng(run.seed).random((len(batch), _DRAWS))
+        draws = np.concatenate([np.random.default_rng(seed).random((len(rows), _DRAWS)) for rows, seed in run.draws()])
+        batch, files, kept = batch[: len(draws)], files[: len(draws)], kept[: len(draws)]
         flips = (self.flip & (draws[:, 0] < 0.5)).tolist()
         for row, (file, frame, flip) in enumerate(zip(files, self.framing.boxes(draws), flips, strict=True)):
             try:
                 pixels = run.tool(file.as_py(), self.mode, frame, flip, images[count] if size else None)
             except Exception as cause:
-                if run.block.reject(self._unreadable(batch, row, cause, run)):
+                if run.block.reject(self._unreadable(batch, row, cause, run), row):
                     continue
                 break
             if not size:

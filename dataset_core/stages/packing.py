@@ -96,9 +96,9 @@ class Pack(Stage):
         schema = run.schema or self.output_schema(batch.schema)
         names = self.columns or batch.schema.names
         lengths = self._lengths(batch, names)
-        run.block.note_survivors(lengths)
-        # Part of a block is packed otherwise than all of it, so a resume after the repair would lose tokens.
-        if not lengths.any() or (run.block.failure and run.schema):
+        run.block.note(lengths)
+        # Part of a group is packed otherwise than all of it, so a resume after the repair would lose tokens.
+        if not lengths.any() or (run.schema and not run.whole):
             return None
         starts, sizes, rows = METHODS[self.method](lengths, self.length)
         ends = np.flatnonzero(np.diff(rows, append=-1)) + 1  # of each row's pieces
