@@ -39,7 +39,10 @@ class SnapshotSource(Source):
             raise SchemaError(f"the snapshot at {folder} has no column {min(unknown)!r}; it has {schema.names}")
         return Listing(
             pa.schema(map(schema.field, self.columns or schema.names)),
-            [Split(part.rows, folder.file(part.name), (part.size, manifest.recipe["format"])) for part in parts],
+            [
+                Split(part.rows, folder.file(part.name), (part.size, manifest.recipe["format"]), size=part.size)
+                for part in parts
+            ],
             f"{derive([tuple(part) for part in parts], self.columns):016x}",
             reader_bytes=2 * max(part.size for part in parts),
         )

@@ -19,6 +19,7 @@ class Split:
     locator: Any = None  # whatever the source needs to find it again
     first_row: int = 0  # its place in the file, for messages
     first_byte: int = 0  # likewise, where the rows before it have not been counted
+    size: int = 0  # its uncompressed bytes according to the files' metadata; 0 if unknown
 
     @property
     def label(self) -> str:
@@ -39,6 +40,7 @@ class Listing:
     fingerprint: str  # changes when the rows do; checkpoints and shared jobs compare it
     reader_bytes: int = 1 << 20  # the memory that an open split holds
     rereads: int = 1  # how many times a split may be read again to mix large rows better
+    contents: str = ""  # a digest of bytes from all over the files, to compare as well as `fingerprint`
 
 
 class Source(abc.ABC):

@@ -6,6 +6,7 @@ import hashlib
 import os
 import posixpath
 import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,13 +19,13 @@ import tenacity
 
 from dataset_core.errors import SourceError
 from dataset_core.seeds import derive
-from dataset_core.sources import storage
+from dataset_core.sources import probes, storage
+from dataset_core.sources.probes import spread as spread
 
 PathArg = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 T = TypeVar("T")
 Item = TypeVar("Item")
 
-SAMPLED_FILES = 32
 _END_BYTES = 4096
 _SIDECAR_SUFFIXES = (".crc", ".csv", ".idx", ".json", ".lock", ".log", ".md", ".py", ".txt", ".yaml", ".yml")
 _MARKERS = re.compile(
@@ -137,6 +138,17 @@ class FileSet:
         sample = inspect_each(spread([file for file in found if file.size]), ends)
         return fingerprint([file.name for file in found], [[file.size for file in found], sample, *options])
 
+    def contents(self, found: Sequence[File], budget: int = probes.PROBED_BYTES) -> str:
+        """A digest of at most `budget` bytes from all over the files, wherever they are stored."""
+        chosen = spread([file for file in found if file.size], probes.PROBED_FILES)
+
+        def checksums(file: File) -> list[int]:
+            with self.open(file) as handle:
+                pieces = probes.throughout(file.size, len(chosen), budget)
+                return [zlib.crc32(handle.read_at(size, start)) for start, size in pieces]
+
+        return f"{derive(inspect_each(chosen, checksums, self.is_local(self.patterns[0]))):016x}"
+
     def _expand(self, pattern: str, is_data: Callable[[str], bool]) -> list[File]:
         wildcard = _WILDCARD.search(pattern)
         # A path such as "run[1]/a.parquet" is itself before it is a pattern.
@@ -183,12 +195,6 @@ def data_files(*own: str) -> Callable[[str], bool]:
     """Passes over what people keep beside data, apart from a format's `own` suffixes. Other names count as data."""
     others = tuple(suffix for suffix in _SIDECAR_SUFFIXES if suffix not in own)
     return lambda name: not (name.lower().endswith(others) or _MARKERS.fullmatch(name))
-
-
-def spread(items: Sequence[T]) -> list[T]:
-    """A sample that holds the first and the last, and others evenly between."""
-    count = min(len(items), SAMPLED_FILES)
-    return [items[i * (len(items) - 1) // max(1, count - 1)] for i in range(count)]
 
 
 def each(function: Callable[[Item], T], items: Sequence[Item], local: bool) -> list[T]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dataset_core.errors import SourceError
+from dataset_core.limits import MIB
 from dataset_core.sources import files, ranges
 from dataset_core.sources.base import IndexedSource, Listing, Split
 from dataset_core.sources.files import File, FileSet
@@ -47,7 +48,10 @@ class FolderSource(IndexedSource):
         table = pa.record_batch(columns)
         sizes = np.array([file.size for file in found])
         schema = table.schema.insert(1, pa.field("bytes", pa.binary()))
-        return Listing(schema, [Split(len(found), locator=(table, sizes))], self.paths.identify(found, self.labels))
+        split = Split(len(found), locator=(table, sizes), size=int(sizes.sum()))
+        # A file is one row, so rewriting it moves no other. Only those that the fingerprint opens are looked into.
+        contents = self.paths.contents(files.spread([file for file in found if file.size]), MIB)
+        return Listing(schema, [split], self.paths.identify(found, self.labels), contents=contents)
 
     def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> pa.RecordBatch:
         table, sizes = split.locator

@@ -44,7 +44,10 @@ class NumpySource(IndexedSource):
             raise SchemaError(f"the files of every column must hold the same number of rows, got {lengths}")
         one_row = {name: np.zeros((1, *parts[0].shape[1:]), parts[0].dtype) for name, parts in stored.items()}
         fingerprint = derive([paths.identify(found[name]) for name, paths in self.columns.items()])
-        return Listing(_batch(one_row).schema, [Split(max(lengths.values()), locator=stored)], f"{fingerprint:016x}")
+        contents = derive([paths.contents(found[name]) for name, paths in self.columns.items()])
+        size = sum(each.file.size - each.offset for parts in stored.values() for each in parts)
+        split = Split(max(lengths.values()), locator=stored, size=size)
+        return Listing(_batch(one_row).schema, [split], f"{fingerprint:016x}", contents=f"{contents:016x}")
 
     def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> pa.RecordBatch:
         return _batch({name: _rows(paths, split.locator[name], rows) for name, paths in self.columns.items()})

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dataset_core.sources.predicates import Predicate
 
 TINY_FILE_BYTES = MIB // 16  # Arrow reads this much to find any footer
+PROBED_BYTES = 2 * MIB  # the footers already tell most rewrites apart
 
 
 class _Footer(NamedTuple):
@@ -32,7 +33,7 @@ class _Summary(NamedTuple):
     schema: pa.Schema
     version: str
     group_rows: list[int]
-    largest_group: int
+    group_bytes: list[int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +65,7 @@ class ParquetSource(Source):
             columns = columns and tuple(dict.fromkeys([*columns, *needed]))
             admitted = self.predicate.admits([_absent(each, stored) for each in values], with_keys(stored))
             names = list(itertools.compress(names, admitted)) or names[:1]
+        kept = set(names)
         summaries = files.inspect_each(names, self._summarise, self.paths.is_local(names[0]))
         # A file without rows often has other types, or no columns at all.
         filled = {name: s for name, s in zip(names, summaries, strict=True) if any(s.group_rows)}
@@ -75,16 +77,19 @@ class ParquetSource(Source):
             groups: Iterable[int] = range(len(summary.group_rows))
             if self.predicate:
                 groups = sorted(self.predicate.row_groups(self.paths, name, constants, with_keys(summary.schema)))
-            return [Split(summary.group_rows[i], name, (i, summary.version, constants), starts[i]) for i in groups]
+            rows, sizes = summary.group_rows, summary.group_bytes
+            return [Split(rows[i], name, (i, summary.version, constants), starts[i], size=sizes[i]) for i in groups]
 
         splits = list(itertools.chain(*files.inspect_each(list(filled), splits_of, local=not self.predicate)))
+        largest = max((size for summary in summaries for size in summary.group_bytes), default=0)
         return Listing(
             schema,
             splits,
             files.fingerprint(names, [summary.version for summary in summaries]),
             # A reader holds a page, a dictionary and a read buffer for each column.
-            reader_bytes=min(2 * max(summary.largest_group for summary in summaries), len(schema) * 2 * MIB),
+            reader_bytes=min(2 * largest, len(schema) * 2 * MIB),
             rereads=8 if self.paths.is_local(names[0]) else 2,
+            contents=self.paths.contents([file for file in found if file.name in kept], PROBED_BYTES),
         )
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
@@ -125,7 +130,7 @@ class ParquetSource(Source):
             _plain_schema(metadata.schema.to_arrow_schema().serialize().to_pybytes()),
             version,
             [group.num_rows for group in groups],
-            max((group.total_byte_size for group in groups), default=0),
+            [group.total_byte_size for group in groups],
         )
 
 
