@@ -13,7 +13,7 @@ import pyarrow as pa
 from dataset_client import checkpoint, options
 from dataset_client.checkpoint import Position
 from dataset_client.control.connection import Connection
-from dataset_client.control.membership import Membership
+from dataset_client.control.membership import Membership, opening_of
 from dataset_client.expectations import Expectations, Expected
 from dataset_client.fetch.prefetcher import Prefetcher
 from dataset_client.iterator import EpochIterator, close_with, refuse_fork
@@ -23,7 +23,7 @@ from dataset_core.arrays.types import Spec
 from dataset_core.errors import CheckpointError, DataServiceError, NotFoundError
 from dataset_core.net import addresses, rpc
 from dataset_core.net.security import TLS
-from dataset_core.order.chunks import Deal
+from dataset_core.order.outline import Outline
 from dataset_core.plan.plan import Plan
 from dataset_core.plan.shipping import pack
 from dataset_core.protos import service_pb2 as pb
@@ -101,9 +101,11 @@ class DataServiceDataset:
         self._job_name = job_name or ""
         self._packed: pb.Dataset | None = None
         if isinstance(dataset_id, Unregistered):
-            Deal.of(dataset_id.plan.outline, consumer_index or 0, num_consumers or 1)
             self._plan, self._packed = dataset_id.plan, pack(dataset_id.plan)
-            self._query = pb.DatasetQuery(uid=self._packed.uid, without_plan=True)
+            self._packed.opening.CopyFrom(
+                opening_of(Outline.from_json(self._packed.outline), self._options, self._job_name)
+            )
+            self._query = pb.DatasetQuery()
         else:
             self._query = pb.DatasetQuery(id=id_text(dataset_id))
             self._job_name = f"{self._query.id}/{job_name}" if job_name else ""
@@ -119,7 +121,7 @@ class DataServiceDataset:
         )
         try:
             if self._packed:
-                self._connection.register(self._packed)
+                self._query = self._connection.register(self._packed)
             self._attach(wait_for_workers=False)
         except BaseException:
             self.close()
@@ -134,12 +136,12 @@ class DataServiceDataset:
         if self._options.mode == ShardingPolicy.OFF or self._options.lease_group == "":
             raise TypeError("the length depends on the workers or on the other consumers of the job")
         membership = self._attached()
-        if membership.rows is None or membership.rows == float("inf"):
+        if (rows := membership.stream.length()) is None or rows == float("inf"):
             raise TypeError(
                 "the dataset is endless, or only reading it tells its length: that is so for files such as CSV and "
                 "JSON, and after a filter or a function that may change the number of rows"
             )
-        return membership.deal.steps_in(int(membership.rows))
+        return membership.share.in_rows_of(membership.stream.outline.root).steps_in(int(rows))
 
     def __bool__(self) -> bool:
         return True
@@ -169,20 +171,18 @@ class DataServiceDataset:
         """A function that gives what `state_dict` would give now. Making one is cheap enough for every batch."""
         membership, latest = self._resumable(), self._latest
         if self._loaded or not latest or latest.finished:
-            position = self._loaded or Position(self.iteration_counter.value, membership.cuts, None)
+            position = self._loaded or Position(self.iteration_counter.value, membership.stream, None)
             return lambda: checkpoint.save(membership.record, position)
-        reading, leases, state = latest.follower.reading, latest.follower.leases, latest.position()
-        if leases and not leases.contiguous:
+        reading, state = latest.reader.reading, latest.position()
+        if not latest.reader.contiguous:
             raise CheckpointError("consumers with this trainer id divide the stream; give each its own id")
-        cuts = [scan.cut for scan in reading.scans]
-        return lambda: checkpoint.save(membership.record, Position(reading.epoch, cuts, state()))
+        return lambda: checkpoint.save(membership.record, Position(reading.epoch, reading.stream, state()))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next iterator to start continue from that position."""
         membership = self._resumable()
-        position = checkpoint.load(membership.record, state)
-        membership.reading(position.epoch, list(position.cuts), position.state).check_start()
-        membership.cuts, self._loaded = list(position.cuts), position
+        position = checkpoint.load(membership.record, state, membership.stream_of)
+        membership.stream, self._loaded = position.stream, position
         self.iteration_counter.set(position.epoch)
 
     def stats(self) -> dict[str, Any]:
@@ -191,7 +191,7 @@ class DataServiceDataset:
         Those two are None once the dataset is closed, and while the dispatcher does not answer.
         """
         membership, latest = self._attached(), self._latest
-        stats = latest.follower.stats() if latest else pb.ReaderStats()
+        stats = latest.reader.stats() if latest else pb.ReaderStats()
         return {
             "rows": stats.rows,
             "bytes": stats.bytes,
@@ -200,8 +200,8 @@ class DataServiceDataset:
             "wait_share": stats.wait_seconds / (stats.seconds or 1),
             "rows_per_second": stats.rows / (stats.seconds or 1),
             "bytes_per_second": stats.bytes / (stats.seconds or 1),
-            "skipped_rows": latest.follower.chunker.context.skipped if latest else 0,
-            "dropped_rows": latest.follower.chunker.dropped if latest else 0,
+            "skipped_rows": latest.count("skipped") if latest else 0,
+            "dropped_rows": latest.count("dropped") if latest else 0,
             "most_outstanding_requests": latest.most_outstanding if latest else 0,
             "workers": sorted(worker.address for worker in membership.workers),
             "protocols": membership.routes.in_use(),
@@ -243,18 +243,21 @@ class DataServiceDataset:
         return {"job": next(map(report.of_job, status.jobs), None), "cluster": report.of_cluster(status.summary)}
 
     def _spec(self, membership: Membership) -> dict[str, Spec]:
-        rows = membership.rows
+        stream = membership.stream
+        before = next((node.inputs[0] for node in stream.outline.nodes if node.op == "steps"), stream.outline.root)
+        rows = stream.length(before)
         return membership.maker.element_spec(
-            rows is not None and (rows == float("inf") or rows % membership.deal.size == 0)
+            rows is not None and (rows == float("inf") or rows % stream.share.size == 0)
         )
 
     def _attach(self, *, wait_for_workers: bool) -> None:
+        local = self._options.target_workers == "LOCAL"
         try:
-            record = self._connection.describe(self._query, wait_for_workers=wait_for_workers)
+            record = self._connection.describe(self._query, wait_for_workers=wait_for_workers, local=local)
         except NotFoundError:
             if not self._packed:
                 raise
-            self._connection.register(self._packed)  # it expired, or the dispatcher restarted
+            self._query = self._connection.register(self._packed)  # it expired, or the dispatcher restarted
             return self._attach(wait_for_workers=wait_for_workers)
         if record is None:
             return
@@ -301,5 +304,5 @@ class DataServiceDataset:
             self._refuse_if_closed()
             epoch, loaded, self._loaded = self.iteration_counter.next(), self._loaded, None
             start = loaded.state if loaded and loaded.epoch == epoch else None
-            self._latest = membership.start(membership.reading(epoch, membership.cuts, start))
+            self._latest = membership.start(membership.reading(epoch, start))
             return self._latest

@@ -1,6 +1,9 @@
 """Saving a pipeline's rows as files, and reading them back."""
 
+import contextlib
+import json
 import os
+import time
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -9,16 +12,18 @@ from dataset_client.dataset import DataServiceDataset
 from dataset_client.registration import Service, distribute
 from dataset_core import checks
 from dataset_core.code_digest import code_digest
-from dataset_core.errors import ConflictError, DataServiceError
+from dataset_core.compute import released
+from dataset_core.errors import CheckpointError, ConflictError, DataServiceError
 from dataset_core.pipeline.building import Pipeline
-from dataset_core.plan.plan import Plan
+from dataset_core.plan.plan import Plan, Written
 from dataset_core.snapshots import formats
 from dataset_core.snapshots.folder import Folder, Manifest, Part
 from dataset_core.snapshots.source import SnapshotSource
-from dataset_core.snapshots.writer import Saving, manifest_in
+from dataset_core.snapshots.writer import Write, manifest_in
 
 __all__ = ["load", "save"]
 
+NOTE_SECONDS = 1.0  # between two notes of how far a save has come
 _OPTIONS = ("token", "tls", "timeout", "connect_timeout", "target_workers", "worker_tags", "data_transfer_protocol")
 
 
@@ -43,19 +48,23 @@ def save(
     if unknown := options.keys() - set(_OPTIONS):
         raise TypeError(f"save has no option {min(unknown)!r}; of those of distribute it takes {', '.join(_OPTIONS)}")
     plan, folder = _plan_to_save(pipeline), Folder.of(path, filesystem)
+    structure, stages = released.saved_as(plan) or (plan.structure, plan.stages)
     recipe = {
-        "pipeline": plan.structure,
-        "code": [f"{stage.label} {code_digest(stage)}" for scan in plan.scans for stage in scan.stages if stage.code],
-        "skip_errors": plan.outline.skip_budget,
+        "pipeline": structure,
+        "code": [f"{stage.label} {code_digest(stage)}" for stage in stages if stage.code],
+        "skip_errors": plan.skip_budget,
         "format": checks.choice("format", format, formats.FORMATS),
         "revision": str(revision),
     }
-    with distribute(Pipeline(replace(plan, saving=Saving(folder, recipe))), service, **options) as receipts:
+    if weights := [list(each.weights) for each in plan.root.walk() if each.weights]:
+        recipe["weights"] = weights
+    saving = replace(plan, root=Written("stage", (plan.root,), stage=Write(folder, recipe)))
+    with distribute(Pipeline(saving), service, **options) as receipts:
         manifest = manifest_in(receipts.schema)
         with folder.errors("write"):
             parts = _begin(folder, manifest, overwrite)
             if parts is None:
-                parts = _commit(folder, manifest, _collect(receipts, str(folder), progress))
+                parts = _commit(folder, manifest, _collect(receipts, folder, manifest, progress))
     return sum(part.rows for part in parts)
 
 
@@ -70,32 +79,28 @@ def load(
 
 
 def _plan_to_save(pipeline: Pipeline) -> Plan:
-    """Workers save whole blocks, so a stage that picks among the rows of several has no place."""
     if not isinstance(pipeline, Pipeline):
         raise TypeError(f"expected a pipeline, such as read_parquet(...).map(f), got {pipeline!r}")
-    if pipeline.plan.outline.root.uses("take", "skip"):
-        pipeline = pipeline._narrowed() or pipeline
     plan = pipeline.plan
-    for op, name, advice in (
-        ("mix", "mix", "Save each input, and mix what `load` gives"),
-        ("buckets", "bucket_by_length", "Write it after `load`"),
-        ("take", "take", "Write it after `load`, or straight after a source whose rows can be counted"),
-        ("skip", "skip", "Write it after `load`, or straight after a source whose rows can be counted"),
-    ):
-        if plan.outline.root.uses(op):
-            raise ValueError(f"a pipeline with this `{name}` cannot be saved. {advice}.")
-    if plan.outline.root.endless:
+    root = plan.root.inputs[0] if plan.root.op == "batch" else plan.root
+    if plan.bucketing:
+        raise ValueError("a pipeline with `bucket_by_length` cannot be saved. Write it after `load`.")
+    if any(each.op == "batch" for each in root.walk()):
+        raise ValueError("a snapshot holds rows, so what follows `batch` cannot be saved. Write it after `load`.")
+    if pipeline._endless:
         raise ValueError("an endless pipeline cannot be saved. Write `repeat()` after `load`.")
-    return replace(plan, outline=replace(plan.outline, batching=None))
+    return replace(plan, root=root, batching=None)
 
 
 def _begin(folder: Folder, manifest: Manifest, overwrite: bool) -> list[Part] | None:
     """Claims the folder. Returns the snapshot's files if it is there already, and whole."""
     found = folder.manifest()
+    # Releases before 0.3 also noted how they had cut the rows into files.
+    same = found is not None and manifest.recipe == {k: v for k, v in found.recipe.items() if k != "block size"}
     if found is None:
         if foreign := folder.foreign():
             raise ConflictError(f"{folder} holds {foreign[0]!r} and no snapshot. Save to a new or empty folder.")
-    elif found.recipe != manifest.recipe and not overwrite:
+    elif not same and not overwrite:
         old, new = found.recipe, manifest.recipe
         changes = "; ".join(
             f"its {key} was {old.get(key)!r}, now {new[key]!r}" for key in new if old.get(key) != new[key]
@@ -106,30 +111,45 @@ def _begin(folder: Folder, manifest: Manifest, overwrite: bool) -> list[Part] | 
         )
     sizes = folder.sizes()
     keep = {name for name in sizes if manifest.token in name}
-    if found and found.recipe == manifest.recipe and found.parts is not None:
+    if found and same and found.parts is not None:
         keep = {part.name for part in found.parts if sizes.get(part.name) == part.size}
         if len(keep) == len(found.parts):
             return found.parts
+        keep = {name for name in keep if manifest.token in name}
     folder.put_manifest(manifest)
     if found != manifest:  # otherwise another caller may be saving the same, and its files are not litter
         folder.sweep(keep)
     return None
 
 
-def _collect(receipts: DataServiceDataset, name: str, progress: bool) -> dict[str, int]:
-    """Runs the job. Returns the number of rows in each file, in the order of the stream."""
+def _collect(receipts: DataServiceDataset, folder: Folder, manifest: Manifest, progress: bool) -> dict[str, int]:
+    """Runs the job, from where an earlier call got to. Returns the number of rows in each file, in order."""
     from tqdm.auto import tqdm
 
-    files: dict[str, int] = {}
-    rows, expected = 0, int(receipts.schema.metadata[b"blocks"])
-    with tqdm(desc=f"Saving {os.path.basename(name)}", total=expected, unit="file", disable=not progress) as bar:
-        for receipt in receipts:
-            files[receipt["file"]] = receipt["rows"]
-            rows += receipt["rows"]
-            bar.total = max(expected, len(files))
-            bar.set_postfix_str(f"{rows:,} rows", refresh=False)
-            bar.update()
-        bar.total = len(files)
+    name, files, noted = f".unfinished-{manifest.token * 2}", dict[str, int](), time.monotonic()
+    with contextlib.suppress(FileNotFoundError, CheckpointError), folder.open(name) as handle:
+        earlier = json.loads(handle.read())
+        if earlier["files"].keys() <= folder.sizes().keys():
+            receipts.load_state_dict(earlier["state"])
+            files = earlier["files"]
+    position, rows = receipts.bookmark(), sum(files.values())
+
+    def note() -> None:
+        folder.put(name, json.dumps({"files": files, "state": position()}).encode(), replace=True)
+
+    label = f"Saving {os.path.basename(str(folder))}"
+    with tqdm(desc=label, initial=len(files), unit="file", disable=not progress) as bar:
+        try:
+            for receipt in receipts:
+                files[receipt["file"]], position, rows = receipt["rows"], receipts.bookmark(), rows + receipt["rows"]
+                bar.set_postfix_str(f"{rows:,} rows", refresh=False)
+                bar.update()
+                if time.monotonic() > noted + NOTE_SECONDS:
+                    note()
+                    noted = time.monotonic()
+        except DataServiceError:
+            note() if files else None
+            raise
     return files
 
 

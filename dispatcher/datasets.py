@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dataset_core.errors import ConflictError, NotFoundError, to_failure
 from dataset_core.protos import service_pb2 as pb
-from dispatcher.identity import differences
+from dispatcher.identity import differences, is_twin
 from dispatcher.outbox import Outbox
 
 #: How long a dataset with no id outlives its last use. Its client registers it again if need be.
@@ -18,10 +18,11 @@ class Registered:
     describing: bool = False
     crashes: int = 0
     durable: bool = False
+    had_job: bool = False
 
     @property
     def settled(self) -> bool:
-        return self.record.HasField("description") or self.record.HasField("failure")
+        return bool(self.record.description.outline) or self.record.HasField("failure")
 
 
 class Datasets:
@@ -41,6 +42,14 @@ class Datasets:
             self.unsettled[dataset] = None
         if record.id and self.by_id.setdefault(record.id, dataset) is dataset:
             self.store(dataset)
+
+    def twin(self, record: pb.Dataset) -> Registered | None:
+        """The same pipeline, as another consumer has registered it for a job that is yet to open."""
+        name = record.opening.job_name
+        waiting = (each for each in self.by_uid.values() if name and each.record.opening.job_name == name)
+        return next(
+            (e for e in waiting if not (e.had_job or e.record.HasField("failure")) and is_twin(e.record, record)), None
+        )
 
     def restore(self, record: pb.Dataset) -> None:
         self.register(record, 0)
@@ -64,6 +73,7 @@ class Datasets:
         dataset.used = now
         if isinstance(result, pb.Description):
             dataset.record.description.CopyFrom(result)
+            dataset.record.structure = result.structure
             try:
                 self._check_id(dataset)
             except ConflictError as error:

@@ -3,11 +3,12 @@
 `main` runs one in a process of its own, taking jobs from the worker over a socket.
 """
 
+import math
 import mmap
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -15,11 +16,13 @@ import pyarrow as pa
 
 from dataset_core.compute.runner import Runner
 from dataset_core.errors import DataServiceError, to_failure
-from dataset_core.order.blocks import BlockId
+from dataset_core.order.blocks import Known
+from dataset_core.order.outline import Share
 from dataset_core.plan import shipping
 from dataset_core.processes import exit_with_stdin
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import disown_globals
+from worker.inputs import Access, Inputs
 
 #: Such a block travels with its report, which costs less than asking for a place in the store.
 SMALL_BLOCK_BYTES = 128 * 1024
@@ -32,11 +35,13 @@ class Job(NamedTuple):
     dataset: bytes = b""  # if this executor has not had it yet
     forget: Sequence[str] = ()
     name_only: bool = False  # say what the assignment is, without running it
+    local: Mapping[int, tuple[int, int]] = {}  # the offsets and sizes of its inputs in this worker's store
+    access: Access | None = None  # if some are elsewhere
 
 
 class Executor:
-    def __init__(self, reserve: Callable[[int], memoryview]) -> None:
-        self._reserve = reserve
+    def __init__(self, reserve: Callable[[int], memoryview], store: memoryview) -> None:
+        self._reserve, self._inputs = reserve, Inputs(store)
         self._runners: dict[str, Runner | DataServiceError] = {}
 
     def run(self, job: Job) -> pb.Report:
@@ -46,12 +51,14 @@ class Executor:
         task = pb.Assignment.FromString(job.assignment)
         try:
             runner = self._runner(task.dataset_uid, job.dataset)
-            if not task.key:
-                return pb.Report(description=runner.describe())
-            block = BlockId.from_key(task.key)
+            if not task.HasField("block"):
+                return pb.Report(description=runner.describe(task.start.size))
+            start, block = task.start, Known.from_wire(task.blocks).parse(task.block)
+            computer = runner.computer(start.outline, Share(start.size, start.remainder, 0, start.consumers))
             if job.name_only:
-                return pb.Report(crash=runner.place(block, task.cut))
-            computed = runner.compute(block, task.cut)
+                return pb.Report(crash=computer.place(block))
+            with self._inputs.of(task, job.local, job.access) as fetch:
+                computed = computer.compute(block, fetch, math.inf if block.outcome else task.seconds)
             began = time.perf_counter()
             computed.outcome.bytes = self._write(computed.batch) if len(computed.batch) else 0
             return pb.Report(outcome=computed.outcome, seconds=[*computed.seconds, time.perf_counter() - began])
@@ -64,6 +71,7 @@ class Executor:
         for uid in list(self._runners) if uids is None else uids:
             if isinstance(runner := self._runners.pop(uid, None), Runner):
                 runner.close()
+                self._inputs.close()
 
     def _runner(self, uid: str, record: bytes) -> Runner:
         dataset = pb.Dataset.FromString(record)
@@ -75,8 +83,10 @@ class Executor:
         runner = self._runners[uid]
         if isinstance(runner, DataServiceError):
             raise runner.with_traceback(None)
-        if dataset.HasField("description"):
+        if dataset.description.outline:
             runner.adopt(dataset.description)
+        elif dataset.HasField("description"):
+            runner.earlier = dataset.description
         return runner
 
     def _write(self, batch: pa.RecordBatch) -> int:
@@ -109,7 +119,7 @@ def main() -> None:
             offset: int = worker.recv()
             return memory[offset : offset + size]
 
-        executor = Executor(reserve)
+        executor = Executor(reserve, memory)
         try:
             while True:
                 small = bytearray()

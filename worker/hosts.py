@@ -78,7 +78,7 @@ class ProcessHost:
 
 class ThreadHost:
     def __init__(self, store: Store, reserve: Callable[[int], Stored]) -> None:
-        self._executor = Executor(lambda size: store.view(reserve(size)))
+        self._executor = Executor(lambda size: store.view(reserve(size)), memoryview(store.map))
 
     def run(self, job: Job) -> pb.Report:
         try:

@@ -14,14 +14,8 @@ from dataset_core.protos import service_pb2 as pb
 from dataset_core.protos.service_pb2_grpc import DispatcherStub
 
 HEARTBEAT_SECONDS = 0.5
-LINGER_SECONDS = 0.01  # a report waits this long for company while its executor has work queued
 
 _log = logging.getLogger("dataset_service.worker")
-
-
-def linger_after(orders: pb.Orders, before: float) -> float:
-    """The dispatcher asks for more when the queues are long enough to last."""
-    return max(LINGER_SECONDS, orders.linger_seconds) if orders.assignments else before
 
 
 class Link:
@@ -32,7 +26,7 @@ class Link:
         self._channel = credentials.channel(address)
         self._changed = threading.Condition()
         self._reports: list[pb.Report] = []
-        self._due, self._linger = 0.0, LINGER_SECONDS
+        self._due, self._linger = 0.0, 0.0
         self._stream = 0
         self._draining = self._closed = False
         self._thread: threading.Thread | None = None
@@ -88,7 +82,7 @@ class Link:
                 for orders in stub.Work(self._outgoing(info, self._stream), metadata=self._credentials.metadata):
                     self.registered.set()
                     self.error, pause = None, 0.02
-                    self._linger = linger_after(orders, self._linger)
+                    self._linger = orders.linger_seconds if orders.assignments else self._linger
                     obey(orders)
                 error: DataServiceError = UnavailableError(f"{self._peer} (it dropped this worker)")
             except grpc.RpcError as failure:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from dataset_core.protos import service_pb2 as pb
 from worker.executor import Job
 from worker.hosts import Crash, Host, ProcessHost, ThreadHost
+from worker.inputs import Access
 from worker.store import Store, Stored
 
 #: How long cancelled work may run on. Killing an executor loses what its functions have loaded.
@@ -44,8 +45,9 @@ class Pool:
         store: Store,
         search_path: Sequence[str],
         report: Callable[[pb.Report, bool], None],
+        access: Access,
     ) -> None:
-        self._store, self._report = store, report
+        self._store, self._report, self._access = store, report, access
         self._new_host = functools.partial(ProcessHost, search_path=search_path) if processes else ThreadHost
         self._lock = threading.RLock()
         self._datasets: dict[str, bytes] = {}
@@ -152,13 +154,16 @@ class Pool:
     def _run(self, lane: _Lane, job: Job, task: pb.Assignment, dataset: bytes) -> pb.Report:
         assert lane.host is not None
         try:
-            return lane.host.run(job)
+            tickets = [each.ticket for each in pb.Locations.FromString(task.inputs).blocks]
+            with self._store.pinned(tickets, lending=False) as blocks:
+                local = {ticket: (b.offset, b.size) for ticket, b in zip(tickets, blocks, strict=True) if b}
+                return lane.host.run(job._replace(local=local, access=None if all(blocks) else self._access))
         except Crash as crash:
             self._replace_host(lane)
             if lane.dropped or self._closed or not task.ticket:
                 return pb.Report(cancelled=True)
-            place = "a block" if task.key else "the sample rows"
-            if task.key:
+            place = "a block" if task.HasField("block") else "the sample rows"
+            if task.HasField("block"):
                 try:
                     place = lane.host.run(Job(job.assignment, dataset, name_only=True)).crash or place
                     lane.loaded[task.dataset_uid] = dataset

@@ -35,4 +35,4 @@ def usable_memory(root: Path = Path("/")) -> int:
 
 def default_store_bytes(executors: int) -> int:
     """Room for two of the largest default shuffle windows and some blocks for each executor."""
-    return min(usable_memory() // 3, (1536 + 32 * executors) * MIB)
+    return min(usable_memory() // 3, (2560 + 64 * executors) * MIB)

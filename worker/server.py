@@ -18,6 +18,7 @@ from dataset_core.protos import service_pb2 as pb
 from dataset_core.transfer import frames
 from dataset_core.waiting import Wait
 from worker import resources
+from worker.inputs import Access
 from worker.link import Link
 from worker.pool import Pool
 from worker.serving import ShmServer, TcpServer, grpc_handler
@@ -89,7 +90,8 @@ class WorkerServer:
                 info.shm_address = stack.enter_context(contextlib.closing(ShmServer(store, credentials))).name
             link = self._link = stack.enter_context(contextlib.closing(Link(address, credentials)))
             path = [str(entry) for entry in sys.path] if search_path is None else search_path
-            pool = self._pool = stack.enter_context(contextlib.closing(Pool(count, store, path, link.report)))
+            access = Access(credentials.token, credentials.tls, info.host)
+            pool = self._pool = stack.enter_context(contextlib.closing(Pool(count, store, path, link.report, access)))
             info.executors = pool.size
             link.start(info, self._obey, pool.reset)
             stack.callback(link.close)  # first, so that no report tells of the executors' end

@@ -77,10 +77,11 @@ class Store:
         self.release(found)
 
     @contextlib.contextmanager
-    def pinned(self, tickets: Iterable[int]) -> Iterator[list[Stored | None]]:
+    def pinned(self, tickets: Iterable[int], *, lending: bool = True) -> Iterator[list[Stored | None]]:
+        """Only what is pinned for `lending` counts against what the store can spare."""
         with self._lock:
             blocks = [self._blocks.get(ticket) for ticket in tickets]
-            size = sum(block.size for block in blocks if block)
+            size = sum(block.size for block in blocks if block and lending)
             self._pinned_bytes += size
             for block in filter(None, blocks):
                 block.holds += 1

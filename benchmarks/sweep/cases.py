@@ -30,7 +30,7 @@ class Case:
     def served(self, folder: Path) -> dc.Pipeline:
         rows = self.pipeline(folder)
         # Nothing but `batch` may follow `bucket_by_length`, so such a pipeline has its `repeat` already.
-        return (rows if self.epochs or rows.plan.outline.root.endless else rows.repeat()).batch(self.batch_size)
+        return (rows if self.epochs or rows._endless else rows.repeat()).batch(self.batch_size)
 
     def trial(self, name: str, folder: Path, seconds: float) -> Trial:
         pieces = self.pieces(folder)

@@ -1,10 +1,11 @@
 """Single calls to the dispatcher, retried until a deadline."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, Self, TypeVar
 
 from dataset_core import checks
-from dataset_core.errors import from_failure
+from dataset_core.errors import ConflictError, DeadlineError, from_failure
 from dataset_core.net import rpc
 from dataset_core.net.security import TLS
 from dataset_core.protos import service_pb2 as pb
@@ -12,6 +13,14 @@ from dataset_core.protos.service_pb2_grpc import DispatcherStub
 from dataset_core.waiting import Wait
 
 T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def no_local_worker() -> Iterator[None]:
+    try:
+        yield
+    except DeadlineError as error:
+        raise ConflictError(f'target_workers="LOCAL": {error}. Start one here, or use "AUTO".') from None
 
 
 class Connection:
@@ -40,25 +49,30 @@ class Connection:
         self._answered = True
         return reply
 
-    def register(self, dataset: pb.Dataset) -> None:
-        self.call(self.stub.RegisterDataset, dataset, seconds=len(dataset.plan) / 1e6)
+    def register(self, dataset: pb.Dataset) -> pb.DatasetQuery:
+        query: pb.DatasetQuery = self.call(self.stub.RegisterDataset, dataset, seconds=len(dataset.plan) / 1e6)
+        return query
 
-    def describe(self, query: pb.DatasetQuery, *, wait_for_workers: bool) -> pb.Dataset | None:
+    def describe(self, query: pb.DatasetQuery, *, wait_for_workers: bool, local: bool = False) -> pb.Dataset | None:
         """The dataset once a worker has described it. None if there is no worker to wait for."""
-        wait = Wait(self.timeout)
+        wait, for_local = Wait(self.timeout), Wait(self.connect_timeout, "connect_timeout")
         while True:
             reply = self.call(self.stub.GetDataset, query, seconds=60 * self._answered)
             if reply.dataset.HasField("failure"):
                 raise from_failure(reply.dataset.failure)
             if reply.HasField("dataset"):
                 return reply.dataset
-            if not (reply.workers or wait_for_workers):
+            if local and not reply.workers:
+                with no_local_worker():
+                    for_local.check("a worker on this host")
+            elif not (reply.workers or wait_for_workers):
                 return None
-            query.wait_seconds = min(1.0, wait.remaining)
+            query.wait_seconds = min(1.0, wait.remaining, for_local.remaining if local and not reply.workers else 1)
             wait.check(
                 "a worker to list the input and run the pipeline on a few rows"
                 if reply.workers
-                else f"a worker to join {self.peer}; start one with dataset-worker"
+                else f"a worker to join {self.peer}, one that this client may read (see target_workers, worker_tags); "
+                "start one with dataset-worker"
             )
 
     def status(self) -> pb.Status:

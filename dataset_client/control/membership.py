@@ -1,37 +1,48 @@
 """A dataset's live side: what it learned from the dispatcher, and its connections."""
 
+import logging
 import uuid
 import weakref
+from dataclasses import replace
 
-import pyarrow as pa
-
-from dataset_client.control.connection import Connection
+from dataset_client.control.connection import Connection, no_local_worker
 from dataset_client.control.reading import Reading
 from dataset_client.control.session import Session
 from dataset_client.fetch.prefetcher import Prefetcher
 from dataset_client.options import Options, ShardingPolicy
 from dataset_core import settings
 from dataset_core.compute.batches import BatchMaker
-from dataset_core.errors import ConflictError, DeadlineError
-from dataset_core.order.chunks import Deal
-from dataset_core.order.cursor import State
-from dataset_core.order.outline import Outline
-from dataset_core.order.stream import known_rows
+from dataset_core.order.blocks import State
+from dataset_core.order.outline import Outline, Share
+from dataset_core.order.stream import Stream
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.transfer.routes import Routes
 from dataset_core.waiting import Wait
+
+_log = logging.getLogger("dataset_service")
+
+
+def opening_of(outline: Outline, options: Options, job_name: str) -> pb.Open:
+    share = Share.of(outline.batching, options.consumer_index or 0, options.num_consumers or 1)
+    job = pb.JobSettings(
+        processing_mode=pb.Sharding.Value(options.mode.name),
+        target_workers=options.target_workers,
+        worker_tags=options.worker_tags,
+        num_consumers=options.num_consumers or 0,
+        cross_trainer_cache=options.trainer_id is not None,
+        batch="any" if options.trainer_id else f"{share.size} ({share.remainder})" if outline.batching else "none",
+        endless=outline.root.endless,
+    )
+    return pb.Open(job_name=job_name, settings=job, host=settings.host_id(), batch_rows=share.size)
 
 
 class Membership:
     def __init__(self, connection: Connection, record: pb.Dataset, options: Options, job_name: str) -> None:
         self.record, self._connection, self._options, self._job_name = record, connection, options, job_name
-        self.outline = Outline.from_json(record.outline)
-        self.deal = Deal.of(self.outline, options.consumer_index or 0, options.num_consumers or 1)
-        schema = pa.ipc.read_schema(pa.py_buffer(record.description.schema))
-        self.maker = BatchMaker(
-            schema, self.deal, self.outline.batching is not None, options.batch_format, self.outline.bucketing
-        )
-        self.cuts = [scan.cut for scan in record.description.scans]  # a checkpoint brings its own
+        outline = Outline.from_json(record.description.outline)
+        self.share = Share.of(outline.batching, options.consumer_index or 0, options.num_consumers or 1)
+        self.maker = BatchMaker.of(outline, self.share, options.batch_format, record.description)
+        self.stream = self.stream_of(outline)  # a checkpoint brings its own
         self._host = settings.host_id()
         self.routes = Routes(
             connection.credentials, self._host, options.transfer, options.compression, connection.address
@@ -39,63 +50,47 @@ class Membership:
         self._session: Session | None = None
         self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
 
-    @property
-    def rows(self) -> float | None:
-        """In one epoch of one copy of the stream, if that is known."""
-        return (
-            float("inf") if self.outline.root.endless else known_rows(self.outline.root, self.record.description.scans)
-        )
+    def stream_of(self, outline: Outline) -> Stream:
+        return Stream(outline, self.record.description.scans, self.share, self._options.mode == ShardingPolicy.OFF)
 
     def join_job(self) -> None:
-        options, batching = self._options, self.outline.batching
-        job = pb.JobSettings(
-            processing_mode=pb.Sharding.Value(options.mode.name),
-            target_workers=options.target_workers,
-            worker_tags=options.worker_tags,
-            num_consumers=options.num_consumers or 0,
-            cross_trainer_cache=options.trainer_id is not None,
-            batch="any" if options.trainer_id else f"{self.deal.size} ({self.deal.remainder})" if batching else "none",
-            endless=self.outline.root.endless,
-        )
-        opening = pb.Open(
-            client=uuid.uuid4().hex,
-            dataset_uid=self.record.uid,
-            job_name=self._job_name,
-            settings=job,
-            host=self._host,
-        )
+        options, outline = self._options, self.stream.outline
+        opening = opening_of(outline, options, self._job_name)
+        opening.client, opening.dataset_uid = uuid.uuid4().hex, self.record.uid
         session = self._session = Session(
             self._connection, self.record, opening, options.refresh_seconds, self.routes.update
         )
         session.await_state(lambda: not session.outage, Wait(options.timeout), lambda: session.outage or "")
+        self.stream = self.stream_of(replace(outline, root=Outline.from_json(session.outline).root))
         if options.target_workers == "LOCAL":
-            wait = Wait(self._connection.connect_timeout, "connect_timeout")
-            try:
+            with no_local_worker():
+                wait = Wait(self._connection.connect_timeout, "connect_timeout")
                 session.await_state(lambda: session.workers, wait, lambda: "a worker on this host")
-            except DeadlineError as error:
-                raise ConflictError(f'target_workers="LOCAL": {error}. Start one here, or use "AUTO".') from None
         for worker in session.workers.values():
             self.routes.protocols(worker)
+        self._warn_if_cramped()
 
-    def reading(self, epoch: int, cuts: list[pb.Cut], start: State | None) -> Reading:
-        scans = [pb.ScanInfo() for _ in cuts]
-        for scan, described, cut in zip(scans, self.record.description.scans, cuts, strict=True):
-            scan.CopyFrom(described)
-            scan.cut.CopyFrom(cut)
+    def reading(self, epoch: int, start: State | None) -> Reading:
         options = self._options
         own = options.target_workers == "AUTO" and any("COLOCATED" in map(str.upper, w.tags) for w in self.workers)
         local = own or options.target_workers == "LOCAL"
-        return Reading(
-            self.outline,
-            scans,
-            self.deal,
-            epoch,
-            start,
-            options.mode == ShardingPolicy.OFF,
-            options.lease_group,
-            local,
-            private=not self._job_name,
-        )
+        return Reading(self.stream, epoch, start, options.lease_group, local, private=not self._job_name)
+
+    def _warn_if_cramped(self) -> None:
+        stream, room = self.stream, sum(worker.store_bytes for worker in self.workers)
+        windows = [
+            (node, next(n for n in reversed(list(node.walk())) if n.row_bytes))
+            for node in stream.outline.nodes
+            if node.window_rows
+        ]
+        size = sum(min(node.window_rows, stream.estimate(node)) * rows.row_bytes for node, rows in windows)
+        if 0 < room < size:
+            _log.warning(
+                "A shuffle window holds %d bytes and the workers' stores %d, so blocks are computed many "
+                "times. Raise --store-bytes, or lower shuffle(window_rows=...).",
+                size,
+                room,
+            )
 
     @property
     def workers(self) -> list[pb.WorkerInfo]:
@@ -108,9 +103,9 @@ class Membership:
     def start(self, reading: Reading) -> Prefetcher:
         assert self._session is not None
         options, remote = self._options, any(worker.host != self._host for worker in self.workers)
-        follower = self._session.follow(reading)
+        reader = self._session.follow(reading)
         prefetcher = Prefetcher(
-            self._session, follower, self.routes, self.maker, options.max_outstanding, options.timeout, remote
+            self._session, reader, self.routes, self.maker, options.max_outstanding, options.timeout, remote
         )
         self._prefetchers.add(prefetcher)
         return prefetcher

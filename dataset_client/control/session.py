@@ -11,23 +11,20 @@ from collections.abc import Callable, Iterator, Mapping
 import grpc
 
 from dataset_client.control.connection import Connection
-from dataset_client.control.follower import Follower, workers_after
+from dataset_client.control.reader import Reader, workers_after
 from dataset_client.control.reading import Reading
 from dataset_core.errors import DataServiceError, NotFoundError, UnavailableError
 from dataset_core.net import rpc
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.waiting import Wait
 
-PATIENCE_SECONDS = 0.02  # before the dispatcher is told that a wanted block holds a reader up
-PATIENCE_PER_WORKER = 0.001  # as reports and news take longer in a large cluster
-MOST_PATIENCE_SECONDS = 0.5
 GOODBYE_SECONDS = 2.0
 REPORT_SECONDS = 1.0  # a quiet reader repeats its demand this often, for the figures that ride on it
 PROMPT_SECONDS = 5.0  # between two epochs of a trainer that goes straight on
 
 
 class Session:
-    """`lock` guards the session and its followers. `on_workers` hears of each new list of workers."""
+    """`lock` guards the session and its readers. `on_workers` hears of each new list of workers."""
 
     def __init__(
         self,
@@ -42,14 +39,14 @@ class Session:
         self.lock = threading.RLock()
         self._heard, self._to_send = threading.Condition(self.lock), threading.Condition(self.lock)
         self.workers: Mapping[str, pb.WorkerInfo] = {}
-        self.share = 0
+        self.outline = ""  # the job's
         self.outage: str | None = connection.peer  # why there is no stream now
         self._error: DataServiceError | None = None
         self._numbers = itertools.count(1)
-        self._followers: dict[int, Follower] = {}
-        self._dirty: dict[Follower, None] = {}
-        self._closed_lately: deque[Follower] = deque(maxlen=16)  # until the dispatcher confirms it
-        self._early: Follower | None = None  # the next epoch's, before the trainer asks for it
+        self._readers: dict[int, Reader] = {}
+        self._dirty: dict[Reader, None] = {}
+        self._closed_lately: deque[Reader] = deque(maxlen=16)  # until the dispatcher confirms it
+        self._early: Reader | None = None  # the next epoch's, before the trainer asks for it
         self._expected_until = -math.inf  # when the next epoch is no longer prompt
         self._stream = 0
         self._closing = False
@@ -67,53 +64,54 @@ class Session:
             if self._error:
                 raise self._error
 
-    def follow(self, reading: Reading) -> Follower:
+    def follow(self, reading: Reading) -> Reader:
         with self.lock:
             if self._early and self._early.reading == reading:
-                follower, self._early = self._early, None
-                self.changed(follower)
+                reader, self._early = self._early, None
             else:
                 self._drop_early()
-                follower = self._new_follower(reading)
-            follower.early, follower.prompt = False, time.monotonic() < self._expected_until
+                reader = self._new_reader(reading)
+            reader.early, reader.prompt = False, time.monotonic() < self._expected_until
             self._expected_until = -math.inf
-            return follower
+            if reader.told_all:
+                self.nearly_done(reader)
+            self.changed(reader)
+            return reader
 
-    def nearly_done(self, follower: Follower) -> None:
+    def nearly_done(self, reader: Reader) -> None:
         """If this epoch followed the last one promptly, the workers start on the next one's first window."""
+        if reader.early:
+            return
         self._expected_until = math.inf
-        if follower.prompt and not self._early and (reading := follower.reading.successor()):
-            self._early = self._new_follower(reading)
+        if reader.prompt and not self._early and (reading := reader.reading.successor()):
+            self._early = self._new_reader(reading)
             self._early.early = True
             self.changed(self._early)
 
-    def unfollow(self, follower: Follower) -> None:
+    def unfollow(self, reader: Reader) -> None:
         """Cancels its work. In a shared job, returns once the others can have its undelivered rows."""
         with self.lock:
-            follower.closed = True
-            if follower.in_last_window:
+            reader.closed = True
+            if reader.told_all:
                 self._expected_until = time.monotonic() + PROMPT_SECONDS
-            self._closed_lately.append(follower)
-            self.changed(follower)
+            self._closed_lately.append(reader)
+            self.changed(reader)
             self._heard.notify_all()
-            if follower.leases and not self._closing:
-                self._heard.wait_for(lambda: follower.close_confirmed or self._error, GOODBYE_SECONDS)
-            del self._followers[follower.number]
+            if reader.lease and not self._closing:
+                self._heard.wait_for(lambda: reader.close_confirmed or self._error, GOODBYE_SECONDS)
+            del self._readers[reader.number]
 
-    def changed(self, follower: Follower) -> None:
-        self._dirty[follower] = None
+    def changed(self, reader: Reader) -> None:
+        self._dirty[reader] = None
         self._to_send.notify_all()
 
-    def wait(self, follower: Follower, ready: Callable[[], object]) -> None:
+    def wait(self, reader: Reader, ready: Callable[[], object]) -> None:
         def over() -> object:
-            return self._error or follower.error or follower.closed or ready()
+            return self._error or reader.error or reader.closed or ready()
 
-        patience = min(max(PATIENCE_SECONDS, PATIENCE_PER_WORKER * len(self.workers)), MOST_PATIENCE_SECONDS)
-        if not self._heard.wait_for(over, patience):
-            self.changed(follower)
-            self._heard.wait_for(over)
-        if not ready():
-            raise self._error or follower.error or DataServiceError("the iterator was closed")
+        self._heard.wait_for(over)
+        if reader.closed or not ready():
+            raise self._error or reader.error or DataServiceError("the iterator was closed")
 
     def close(self) -> None:
         with self.lock:
@@ -127,10 +125,10 @@ class Session:
             self._connection.close()
             self._thread.join(GOODBYE_SECONDS)
 
-    def _new_follower(self, reading: Reading) -> Follower:
-        follower = Follower(next(self._numbers), reading, self)
-        self._followers[follower.number] = follower
-        return follower
+    def _new_reader(self, reading: Reading) -> Reader:
+        reader = Reader(next(self._numbers), reading, self)
+        self._readers[reader.number] = reader
+        return reader
 
     def _drop_early(self) -> None:
         early, self._early = self._early, None
@@ -147,7 +145,7 @@ class Session:
                 self._to_send.wait_for(lambda: self._dirty or self._closing or stream != self._stream, left)
                 if time.monotonic() > self._expected_until:
                     self._drop_early()
-                readers = {each: None for each in self._followers.values() if not each.closed}
+                readers = {each: None for each in self._readers.values() if not each.closed}
                 if time.monotonic() >= reported + REPORT_SECONDS or self._dirty.keys() >= readers.keys():
                     reported = time.monotonic()
                     self._dirty.update(readers)
@@ -162,7 +160,7 @@ class Session:
 
     def _run(self) -> None:
         pause = 0.02
-        while not self._closing:
+        while not self._closing and not self._error:
             try:
                 self._converse()
             except UnavailableError as error:
@@ -170,10 +168,8 @@ class Session:
                 self.outage = str(error)
             except NotFoundError:
                 self._register_again()
-            except DataServiceError as error:
-                with self.lock:
-                    self._error = self._error or error
-                    self._heard.notify_all()
+            except BaseException as error:  # a finalizer or a log handler may raise anything on this thread
+                self._fail(error)
                 return
             finally:
                 with self.lock:
@@ -182,19 +178,38 @@ class Session:
             with self.lock:
                 self._to_send.wait_for(lambda: self._closing, pause)
 
+    def _fail(self, error: BaseException) -> None:
+        if not isinstance(error, DataServiceError):
+            cause, error = error, DataServiceError(f"the connection to {self._connection.peer} failed: {error!r}")
+            error.__cause__ = cause
+        with self.lock:
+            self._error = self._error or error
+            self._heard.notify_all()
+
+    def _watched(self, messages: Iterator[pb.ClientMessage]) -> Iterator[pb.ClientMessage]:
+        """gRPC would only log an error here, and the stream would be opened again for ever."""
+        try:
+            yield from messages
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self._fail(error)
+
     def _converse(self) -> None:
         connection = self._connection
         with self.lock:
-            for follower in [*self._closed_lately, *self._followers.values()]:
-                follower.start_over()
-                self._dirty[follower] = None
+            for reader in [*self._closed_lately, *self._readers.values()]:
+                reader.start_over()
+            self._heard.notify_all()
+        outgoing = self._watched(self._outgoing(self._stream))
         try:
-            for update in connection.stub.Read(self._outgoing(self._stream), metadata=connection.credentials.metadata):
+            for update in connection.stub.Read(outgoing, metadata=connection.credentials.metadata):
                 self._hear(update)
         except grpc.RpcError as error:
             raise rpc.translate(error, connection.peer) from None
-        except ValueError:  # the channel was closed before the call began
-            pass
+        except ValueError:
+            if not self._closing:  # or the channel was closed before the call began
+                raise
         raise UnavailableError(f"{connection.peer} (it ended the stream)")
 
     def _register_again(self) -> None:
@@ -207,19 +222,17 @@ class Session:
     def _hear(self, update: pb.ClientUpdate) -> None:
         with self.lock:
             self._opening.job_uid = update.job_uid or self._opening.job_uid
-            self.share = update.share if update.HasField("share") else self.share
+            self.outline = update.outline or self.outline
             if update.HasField("workers"):
                 workers = workers_after(self.workers, update.workers)
                 if workers != self.workers:
                     self.workers = workers
                     self._on_workers(workers)
-                    for follower in self._followers.values():
-                        self.changed(follower)
             self.outage = None
-            for number, news in update.readers.items():
-                if number in self._followers:
-                    self._followers[number].hear(news)
-            if confirmed := {number for number, news in update.readers.items() if news.closed}:
-                pending = (follower for follower in self._closed_lately if follower.number not in confirmed)
+            for number, told in update.readers.items():
+                if number in self._readers:
+                    self._readers[number].hear(told)
+            if confirmed := {number for number, told in update.readers.items() if told.closed}:
+                pending = (reader for reader in self._closed_lately if reader.number not in confirmed)
                 self._closed_lately = deque(pending, self._closed_lately.maxlen)
             self._heard.notify_all()

@@ -6,9 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from dataset_client.control.reader import Chunk
 from dataset_client.control.reading import Reading
-from dataset_core.order.chunks import Chunk
-from dataset_core.order.stream import known_rows
 from dataset_core.protos import service_pb2 as pb
 
 
@@ -16,9 +15,8 @@ class Meter:
     """It hears of chunks only, so it costs nothing per batch: `place` gives the chunk and step in use."""
 
     def __init__(self, reading: Reading, place: Callable[[], tuple[Chunk | None, int]]) -> None:
-        self._epoch, self._step_rows, self._place = reading.epoch, reading.deal.step, place
-        root = reading.outline.root
-        self._length = None if reading.copies or root.endless else known_rows(root, reading.scans)
+        self._epoch, self._step_rows, self._place = reading.epoch, reading.step, place
+        self._length = None if reading.stream.copies or reading.stream.length() == math.inf else reading.stream.length()
         self._lock = threading.RLock()
         self._began, self._stopped = time.monotonic(), math.inf
         self._waited, self._waiting_since = 0.0, math.inf
@@ -36,10 +34,10 @@ class Meter:
                 self._waited += time.monotonic() - self._waiting_since
                 self._waiting_since = math.inf
 
-    def took(self, chunk: Chunk, size: int) -> None:
+    def took(self, chunk: Chunk, rows: int, size: int) -> None:
         """Call it before `place` moves to this chunk."""
         with self._lock:
-            self._latest_rows, self._latest_bytes = sum(len(rows) for _, rows in chunk.pieces), size
+            self._latest_rows, self._latest_bytes = rows, size
             self._latest = chunk
             self._rows += self._latest_rows
             self._bytes += size
@@ -52,7 +50,7 @@ class Meter:
             now, latest, (chunk, steps) = min(self._stopped, time.monotonic()), self._latest, self._place()
             steps = steps if chunk is latest else 0
             unused = 1 - steps / latest.steps if latest else 0
-            position = latest.start_row + steps * self._step_rows if latest else 0
+            position = latest.told.row + steps * self._step_rows if latest else 0
             return pb.ReaderStats(
                 rows=self._rows - round(unused * self._latest_rows),
                 bytes=self._bytes - round(unused * self._latest_bytes),

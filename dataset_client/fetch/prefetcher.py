@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dataset_client.control.follower import Follower
+from dataset_client.control.reader import Chunk, Reader
 from dataset_client.control.session import Session
 from dataset_client.fetch.fetcher import Fetcher
 from dataset_client.fetch.meter import Meter
 from dataset_core.compute.batches import Batch, BatchMaker
-from dataset_core.errors import DataServiceError
+from dataset_core.errors import DataServiceError, from_failure
 from dataset_core.limits import MIB
-from dataset_core.order.chunks import Chunk
-from dataset_core.order.cursor import State
+from dataset_core.order.blocks import State
+from dataset_core.order.cursor import tally
 from dataset_core.transfer.routes import Routes
 from dataset_core.waiting import Wait
 
@@ -31,11 +31,13 @@ _log = logging.getLogger("dataset_service")
 
 @dataclass(eq=False)
 class _Slot:
-    """A fetch in flight, or its result. With neither chunk nor error it is the end."""
+    """A fetch in flight, or its result."""
 
     ready: bool = False
     chunk: Chunk | None = None
     batches: Iterator[Batch] | None = None
+    ends: bool = False  # whether it has no steps, so that nothing follows unless the trainer asks
+    rows: int = 0
     size: int = 0
     error: BaseException | None = None
 
@@ -46,23 +48,25 @@ class Prefetcher:
     def __init__(
         self,
         session: Session,
-        follower: Follower,
+        reader: Reader,
         routes: Routes,
         maker: BatchMaker,
         cap: int | None,
         timeout: float,
         remote: bool,
     ) -> None:
-        self.follower, self._session, self._maker = follower, session, maker
+        self.reader, self._session, self._maker = reader, session, maker
         self._cap, self._timeout = cap, timeout
-        self._fetcher = Fetcher(session, follower, routes, maker, at_once=cap and 1)
+        self._fetcher = Fetcher(session, reader, routes, maker, at_once=cap and 1)
         self.chunk: Chunk | None = None
         self.steps = 0
         self._before: tuple[Chunk | None, int] = (None, 0)
+        self._end: Chunk | None = None
+        self._short = 0  # rows at the end that do not fill a step
         self.finished = False
         self.most_outstanding = 0
-        self._meter = Meter(follower.reading, lambda: (self.chunk, self.steps))
-        follower.stats = self._meter.read
+        self._meter = Meter(reader.reading, lambda: (self.chunk, self.steps))
+        reader.stats = self._meter.read
         # Having freed one large block, glibc stops returning each index array's pages to the system.
         np.empty(16 * MIB, np.uint8)
         self._changed, self._planning = threading.Condition(), threading.Lock()
@@ -82,30 +86,38 @@ class Prefetcher:
         """The next chunk's batches, once the last one's are all delivered. None at the end."""
         ask_again = self._unconfirmed
         self._confirm()
-        slot = self._pop()
-        if slot.chunk is None and not slot.error and ask_again:
+        while not (slot := self._pop()).error and slot.chunk and not slot.chunk.steps:
+            told = slot.chunk.told
+            if told.HasField("failure"):
+                raise from_failure(told.failure)
+            self._end = slot.chunk if told.HasField("anchor") else self._end
+            self._short += max(0, told.stop - told.row)
+            if told.ends_stream and not ask_again:
+                self.finished = True
+                if dropped := self.count("dropped"):
+                    _log.info("Dropped the last %d rows, which do not fill a step", dropped)
+                return None
             # Another consumer may have handed rows back since the dispatcher said that none were left.
-            with self._changed:
-                self._ended = False
-                self._changed.notify_all()
-            slot = self._pop()
+            ask_again &= not told.ends_stream
+            self._go_on()
         if slot.error:
             raise slot.error
-        if slot.chunk is None:
-            self.finished = True
-            if dropped := self.follower.chunker.dropped:
-                _log.info("Dropped the last %d rows, which do not fill a step", dropped)
-            return None
-        self._meter.took(slot.chunk, slot.size)
+        assert slot.chunk is not None
+        self._meter.took(slot.chunk, slot.rows, slot.size)
         self._before = (self.chunk, self.steps)
-        self.chunk, self.steps, self._unconfirmed = slot.chunk, 0, self.follower.leases is not None
+        self.chunk, self.steps, self._unconfirmed = slot.chunk, 0, self.reader.lease is not None
         return slot.batches
 
     def position(self) -> Callable[[], State | None]:
         """Gives the state after the batch that was delivered last before this call."""
         chunk, steps = (self.chunk, self.steps) if self.steps else self._before
-        deal, start = self._maker.deal, self.follower.reading.start
-        return lambda: chunk.state_after(steps, deal) if chunk else start
+        start = self.reader.reading.start
+        return lambda: chunk.state_after(steps) if chunk else start
+
+    def count(self, name: str) -> int:
+        """Of the rows "skipped" or "dropped" so far."""
+        state = self._end.state_after(0) if self._end else self.position()()
+        return tally(state, name) + self._short * (name == "dropped")
 
     def close(self) -> None:
         with self._changed:
@@ -117,20 +129,27 @@ class Prefetcher:
         self._confirm()
         self._meter.stop()
         self._fetcher.interrupt()
-        self._session.unfollow(self.follower)
+        self._session.unfollow(self.reader)
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(1)
 
     def _confirm(self) -> None:
-        if self._unconfirmed and self.chunk and self.follower.leases:
+        if self._unconfirmed and self.chunk:
             with self._session.lock:
-                self.follower.leases.delivered(self.chunk, self.steps)
-                self._session.changed(self.follower)
+                self.reader.delivered(self.chunk, self.steps)
         self._unconfirmed = False
+
+    def _go_on(self) -> None:
+        with self._changed:
+            self._ended = any(slot.ends and not (slot.chunk and slot.chunk.void) for slot in self._slots)
+            self._changed.notify_all()
 
     def _pop(self) -> _Slot:
         def ready() -> bool:
+            while self._slots and self._slots[0].ready and (chunk := self._slots[0].chunk) and chunk.void:
+                self._slots.popleft()
+                self._go_on()
             return self._closed or (bool(self._slots) and self._slots[0].ready)
 
         with self._changed:
@@ -148,10 +167,10 @@ class Prefetcher:
 
     def _wait(self, ready: Callable[[], bool]) -> None:
         """The deadline runs only while the trainer waits, and starts again when any block is computed."""
-        wait, news = Wait(self._timeout), self.follower.news
+        wait, computed = Wait(self._timeout), self.reader.computed
         while not self._changed.wait_for(ready, min(1, wait.remaining)):
-            if news != self.follower.news and not self._fetcher.trouble:
-                news = self.follower.news
+            if computed != self.reader.computed and not self._fetcher.trouble:
+                computed = self.reader.computed
                 wait.extend()
             wait.check(self._cause())
         if self._cap is None and self._slots and self.chunk:
@@ -163,7 +182,9 @@ class Prefetcher:
             return session.outage
         if not session.workers:
             return "a worker that this client may read (see target_workers, worker_tags); start a dataset-worker"
-        return self._fetcher.trouble or self.follower.waiting_for or "a fetch from a worker"
+        labels = dict.fromkeys(label for node in self.reader.reading.stream.outline.nodes for label in node.labels)
+        stages = ", ".join(label for label in labels if label not in ("gather", "store"))
+        return self._fetcher.trouble or f"block(s) of {stages} from {len(session.workers)} worker(s)"
 
     def _work(self) -> None:
         def has_room() -> bool:
@@ -181,14 +202,16 @@ class Prefetcher:
                         self.most_outstanding = max(self.most_outstanding, len(self._slots) + self._holding)
                     try:
                         with self._session.lock:
-                            slot.chunk = self.follower.next_chunk()
+                            slot.chunk = self.reader.next_chunk()
+                            if not slot.chunk.steps:
+                                self.reader.fetched(slot.chunk)
                     finally:
-                        self._ended = slot.chunk is None
-                if slot.chunk:
-                    rows = self._fetcher.fetch(slot.chunk)
+                        slot.ends = self._ended = not (slot.chunk and slot.chunk.steps)
+                if slot.chunk.steps and (rows := self._fetcher.fetch(slot.chunk)) is not None:
                     slot.batches, slot.size = self._maker.split(rows), rows.get_total_buffer_size()
+                    slot.rows = self._maker.real_rows(rows)
                     del rows
-            except Exception as error:
+            except BaseException as error:
                 slot.error = error
             with self._changed:
                 slot.ready = True

@@ -92,13 +92,12 @@ def _shardings(sharding: object) -> list[Sharding]:
 def _padded(source: Source) -> Source:
     if not isinstance(source, Pipeline):
         return source
-    outline = source.plan.outline
-    if outline.batching is None:
+    batching = source.plan.batching
+    if batching is None:
         raise ValueError(f"A feed needs batches, and {source!r} has none. End it with batch(global_size=n).")
-    if outline.batching.remainder != "keep":
+    if batching.remainder != "keep":
         return source
-    batching = replace(outline.batching, remainder="pad")
-    return Pipeline(replace(source.plan, outline=replace(outline, batching=batching)))
+    return Pipeline(replace(source.plan, batching=replace(batching, remainder="pad")))
 
 
 def _check_consumer(dataset: DataServiceDataset, share: HostShare) -> None:

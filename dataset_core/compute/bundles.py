@@ -1,7 +1,4 @@
-"""Reading many tiny splits as fewer, since a block costs more to schedule than a tiny file costs to read.
-
-Counted splits are bundled as they are listed. Others are bundled by the cut, which a checkpoint carries.
-"""
+"""Reading many tiny splits as fewer, since a block costs more to schedule than a tiny file costs to read."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,7 +7,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from dataset_core.compute.reading import SplitReader, decoded, reading
+from dataset_core.compute.reading import decoded, reading
 from dataset_core.errors import DataServiceError, SourceError
 from dataset_core.limits import MIB
 from dataset_core.sources.base import Listing, Source, Split
@@ -45,16 +42,14 @@ def bundle_size(listing: Listing, fewest: int = FEWEST_BUNDLES) -> int:
     return size if size >= 4 else 0
 
 
-def bundled(splits: Sequence[Split], size: int) -> Sequence[Split]:
-    if not size:
-        return splits
-    groups = (list(splits[start : start + size]) for start in range(0, len(splits), size))
-    return [Bundle(sum(each.rows for each in group), group[0].file, members=group) for group in groups]
+def bundled(splits: Sequence[Split]) -> Split:
+    return splits[0] if len(splits) == 1 else Bundle(sum(s.rows for s in splits), splits[0].file, members=list(splits))
 
 
-def open_split(source: Source, split: Split, schema: pa.Schema, batch_rows: int) -> SplitReader:
+def source_of(source: Source, split: Split) -> Source:
+    """What reads this split, which may be a bundle."""
     members = _Members(source) if source.counted else _UncountedMembers(source)
-    return SplitReader(members if isinstance(split, Bundle) else source, split, schema, batch_rows)
+    return members if isinstance(split, Bundle) else source
 
 
 class _Records(NamedTuple):

@@ -1,81 +1,43 @@
-"""Describing a scan: its splits, the schema after each stage, the size of its rows, and its cut."""
+"""Describing a plan: its sources' splits, the schema after each stage, and the sizes that fix its order."""
 
 import contextlib
 import itertools
-from collections.abc import Generator
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
+import cloudpickle
+import numpy as np
 import pyarrow as pa
 
 from dataset_core import limits
-from dataset_core.arrays.types import is_settled
-from dataset_core.compute.bundles import bundle_size, bundled, open_split
-from dataset_core.compute.chain import Chain, Passage
-from dataset_core.compute.cut import BLOCK_INPUT_BYTES, Measures, choose_cut
-from dataset_core.compute.reading import no_rows, take_rows
-from dataset_core.errors import DataServiceError, LimitError, SourceError
-from dataset_core.plan.plan import Scan
+from dataset_core.arrays import picks
+from dataset_core.compute import sizes
+from dataset_core.compute.batches import filler_row, with_valid
+from dataset_core.compute.bundles import FEWEST_BUNDLES, bundle_size, bundled
+from dataset_core.compute.chain import Chain
+from dataset_core.compute.gathering import as_steps, in_order_of
+from dataset_core.compute.samples import Sample, Trial, read_samples
+from dataset_core.compute.sizes import Measures, SourceSizes
+from dataset_core.errors import DataServiceError, LimitError, SchemaError, SourceError
+from dataset_core.order.blocks import Spans
+from dataset_core.order.outline import Node, Outline
+from dataset_core.plan.levels import outline_of, topped
+from dataset_core.plan.plan import Plan
 from dataset_core.protos import service_pb2 as pb
-from dataset_core.seeds import derive
-from dataset_core.sources.base import IndexedSource, Listing, Split
-from dataset_core.stages.base import BlockRun
+from dataset_core.snapshots.writer import Write
+from dataset_core.sources.base import Listing, Source, Split
+from dataset_core.stages import packing, sequences
 from dataset_core.stages.builtin import Select, Shuffle
-
-SAMPLE_PLACES = 4
-SAMPLE_ROWS = 4  # from each place
-ENOUGH_ROWS = 8  # out of a function, to tell fixed shapes from ragged ones
-PATIENCE_ROWS = 20_000  # read before settling for fewer, or for a column of nothing but None
-
-
-@dataclass(frozen=True)
-class Span:
-    """The rows of a split that the scan reads."""
-
-    split: Split
-    start: int
-    rows: int
 
 
 @dataclass(frozen=True)
 class Prepared:
-    """What every executor needs, besides the plan, to compute any block of a scan."""
+    """What every executor needs, besides the plan, to compute any block."""
 
-    spans: list[Span]
-    schemas: list[pa.Schema]  # the source's, then each stage's
-
-
-def describe_scan(scan: Scan, chain: Chain, skip_budget: int, bundles: bool) -> tuple[pb.ScanInfo, Prepared]:
-    try:
-        listing = scan.source.inspect()
-    except DataServiceError:
-        raise
-    except Exception as error:
-        raise SourceError(f"{scan.source.name} cannot list its input: {type(error).__name__}: {error}") from error
-    spans = _narrow(listing, scan)
-    passage = _sample(scan, chain, listing.schema, spans, skip_budget)
-    measures = _measure(scan, passage)
-    check_row_size(measures.row_bytes, "the first rows")
-    files = list(dict.fromkeys(split.file for split in listing.splits if split.file))
-    numbers = {file: number for number, file in enumerate(dict.fromkeys(span.split.file for span in spans))}
-    rows = [span.rows for span in spans]
-    keep_count = all(stage.keeps_count or isinstance(stage, Shuffle) for stage in scan.stages)
-    info = pb.ScanInfo(
-        split_rows=rows,
-        split_files=[numbers[span.split.file] for span in spans if files],
-        counted=scan.source.counted,
-        exact=scan.source.counted and keep_count and not skip_budget,
-        row_bytes=measures.row_bytes,
-        expansion=measures.expansion,
-        seed=scan.seed,
-        fingerprint=listing.fingerprint,
-        summary=f"{'' if scan.source.counted else 'about '}{sum(rows):,} rows"
-        + (f" in {len(files):,} files from {files[0]}" if files else ""),
-        stages=[scan.source.name, *(stage.label for stage in scan.stages), "store"],
-        cut=choose_cut(scan, listing, rows, measures, bundles),
-        single_reader=not scan.source.shareable,
-    )
-    return info, Prepared(spans, _schemas(scan, _needed(scan, listing.schema), passage))
+    splits: list[Sequence[Split]]  # by source
+    read: list[pa.Schema]  # the columns to read of each
+    learned: dict[int, pa.Schema | None]  # by stage
 
 
 def check_row_size(size: float, where: str) -> None:
@@ -85,109 +47,172 @@ def check_row_size(size: float, where: str) -> None:
         )
 
 
-def _narrow(listing: Listing, scan: Scan) -> list[Span]:
-    spans, offset = [], 0
-    for split in bundled(listing.splits, bundle_size(listing) if scan.source.counted else 0):
-        start = max(0, scan.start - offset)
-        stop = split.rows if scan.stop is None else min(split.rows, scan.stop - offset)
-        if stop > start:
-            spans.append(Span(split, start, stop - start))
-        offset += split.rows
-    return spans
+def common_schema(schemas: list[pa.Schema]) -> pa.Schema:
+    """That of all inputs, in the first one's order. One whose function no row reaches has no say."""
+    if len(schemas) == 1:
+        return schemas[0]
+    known = [(number, dict(zip(s.names, s.types, strict=True))) for number, s in enumerate(schemas) if len(s)]
+    first, kinds = known[0] if known else (0, {})
+    for number, other in known:
+        if name := next((name for name in {**kinds, **other} if kinds.get(name) != other.get(name)), None):
+            raise SchemaError(
+                f"the sources of `mix` and `concat` must give the same columns, but {name!r} is "
+                f"{kinds.get(name, 'missing')} in source {first} and {other.get(name, 'missing')} in source {number}. "
+                "Make them agree with `select`, or with `map_batches` and its schema=."
+            )
+    return pa.schema(kinds)
 
 
-def _needed(scan: Scan, schema: pa.Schema) -> pa.Schema:
-    """The columns to read, which are fewer if a `select` comes before any stage that looks at them."""
-    first = next((stage for stage in scan.stages if not isinstance(stage, Shuffle)), None)
-    return first.output_schema(schema) if scan.source.columnar and isinstance(first, Select) else schema
+def list_source(source: Source) -> Listing:
+    try:
+        return source.inspect()
+    except DataServiceError:
+        raise
+    except Exception as error:
+        raise SourceError(f"{source.name} cannot list its input: {type(error).__name__}: {error}") from error
 
 
-def _schemas(scan: Scan, schema: pa.Schema, passage: Passage) -> list[pa.Schema]:
-    """A function that no row ever reaches has no columns, and neither has anything after it."""
-    schemas = [schema]
-    for stage, batch in itertools.zip_longest(scan.stages, passage.batches[1:]):
-        schema = stage.output_schema(schema) if len(schema) else schema
-        if stage.learns_schema:
-            schema = pa.schema([]) if batch is None else batch.schema
-        schemas.append(schema)
-    return schemas
+class Describer:
+    """`batch_rows` is the size of the batch that a function after `batch` is tried on."""
 
+    def __init__(self, plan: Plan, listings: list[Listing], chain_of: Callable[[Node], Chain], batch_rows: int) -> None:
+        self._plan, self._stages, self._sources = plan, plan.stages, plan.sources
+        self._listings, self._chain_of, self._batch_rows = listings, chain_of, batch_rows
+        self._scans: list[pb.ScanInfo] = []
+        self._source_sizes: list[SourceSizes] = []
+        self._prepared = Prepared([listing.splits for listing in listings], [], {})
+        self.measures: dict[int, Measures] = {}
+        self._pads: dict[str, float] = {}
+        self._filler = filler_row(pa.schema([]), {})
+        self._open = contextlib.ExitStack()
 
-def _sample(scan: Scan, chain: Chain, schema: pa.Schema, spans: list[Span], skip_budget: int) -> Passage:
-    """Runs ever more rows until every function has shown what it returns."""
-    best, best_score, seen, bad = Passage([no_rows(schema)]), (-1, 0), 0, 0
-    _schemas(scan, schema, best)  # an unknown column is reported before any row is read
-    needed = [i + 1 for i, stage in enumerate(scan.stages) if stage.learns_schema]
-    unknown = [None] * len(scan.stages)
-    with contextlib.closing(_samples(scan, schema, spans)) as samples:
+    def describe(self) -> pb.Description:
+        outline = outline_of(self._plan)
+        outline = outline.with_root(outline.root.changed(self._bundled))
+        with self._open:
+            schema, _ = self._visit(outline.root, outline)
+        if outline.root.counts == "rows":
+            self._filler = filler_row(schema, self._pads)
+            schema = with_valid(schema) if outline.bucketing and len(schema) else schema
+        outline = topped(sizes.settle(outline, self._stages, self._scans, self._source_sizes, self.measures))
+        outline = outline.with_root(outline.root.changed(self._measured))
+        with pa.ipc.new_stream(filler := pa.BufferOutputStream(), self._filler.schema) as writer:
+            writer.write_batch(self._filler)
+        return pb.Description(
+            schema=schema.serialize().to_pybytes(),
+            scans=self._scans,
+            prepared=cloudpickle.dumps(self._prepared),
+            outline=outline.to_json(),
+            structure=self._plan.structure,
+            filler=filler.getvalue().to_pybytes(),
+        )
+
+    def _bundled(self, node: Node) -> Node:
+        if node.op != "scan":
+            return node
+        fewest = FEWEST_BUNDLES if node.shuffled else sizes.FEWEST_GROUPS
+        shareable = self._sources[node.count or 0].shareable
+        return replace(node, sizes=sizes.unsettled(bundle_size(self._listings[node.count or 0], fewest) * shareable))
+
+    def _measured(self, node: Node) -> Node:
+        if node.op not in ("scan", "level", "passes"):
+            return node
+        own = self.measures.get(node.number) or Measures(work_bytes=self.measures[len(self.measures) - 1].row_bytes)
+        reads = node if node.op == "scan" or node.inputs[0].stored else node.inputs[0]
+        first = self._sources[reads.count or 0].name if reads.op == "scan" else "gather"
+        labels = [first, *(self._stages[number].label for number in node.stages), "store"]
+        size = own.work_bytes * (sizes.DRAW_ROWS if node.op == "passes" else 1)
+        return replace(node, row_bytes=size, row_seconds=own.seconds, labels=tuple(labels))
+
+    def _visit(self, node: Node, outline: Outline) -> tuple[pa.Schema, Iterator[Sample]]:
+        """The schema of a node's stream, and samples of it."""
+        if node.op == "scan":
+            schema, samples = self._scan(node, outline)
+        else:
+            inputs = [self._visit(each, outline) for each in node.inputs]
+            schema = common_schema([each for each, _ in inputs])
+            samples = inputs[0][1] if len(inputs) == 1 else _merged([each for _, each in inputs], schema)
+        if node.op == "steps" and len(schema):
+            self._filler = filler_row(schema, self._pads)
+            schema, samples = with_valid(schema), self._steps(samples, outline)
+        if not node.stages:
+            below = max((self.measures[each.number].row_bytes for each in node.inputs), default=0)
+            size = below or self._scans[-1].row_bytes
+            self.measures[node.number] = Measures(size, size)
+            return schema, samples
+        if isinstance(write := self._stages[node.stages[0]], Write):
+            size = self.measures[node.inputs[0].number].row_bytes
+            self.measures[node.number] = Measures(128, size)
+            schema = write.receipts(schema, self._sources, self._listings, self._prepared.read)
+            self._prepared.learned[node.stages[0]] = schema
+            return schema, iter(())
+        trial = Trial(self._chain_of(node), schema, samples, self._plan.skip_budget)
+        self._prepared.learned.update(zip(node.stages, trial.learned, strict=True))
+        measures = self.measures[node.number] = trial.measures()
+        check_row_size(0 if node.wrapped else measures.row_bytes, "the first rows")
+        for number, made in zip(node.stages, trial.learned, strict=True):
+            if isinstance(stage := self._stages[number], packing.Pack) and made:
+                names = set(made.names) - set(packing.ADDED_COLUMNS if stage.segments else ())
+                self._pads = {name: sequences.pad_of(stage.pad, name) for name in names} | self._pads
+        return trial.schema, trial.samples()
+
+    def _steps(self, samples: Iterator[Sample], outline: Outline) -> Iterator[Sample]:
         for batch, file in samples:
-            block = BlockRun(file, f"the first rows of {file or scan.source.name}", skip_errors=True)
-            passage = chain.run(batch, block, [derive(scan.seed, i) for i in range(len(unknown))], unknown)
-            _schemas(scan, schema, passage)
-            if block.failure:
-                raise block.failure
-            outputs: list[Any] = [passage.batches[i] for i in needed]
-            rows = min((0 if each is None else len(each) for each in outputs), default=ENOUGH_ROWS)
-            settled = rows > 0 and all(is_settled(kind) for each in outputs for kind in each.schema.types)
-            seen, bad = seen + len(batch), bad + len(block.skipped)
-            if (settled, rows) > best_score:
-                best, best_score = passage, (settled, rows)
-            if block.first_skipped and not best_score[1] and bad > skip_budget:
-                raise block.first_skipped
-            if (settled and rows >= ENOUGH_ROWS) or (best_score[1] and seen >= PATIENCE_ROWS):
-                break
-    return best
+            if len(batch):
+                rows = picks.take(batch, np.arange(self._batch_rows) % len(batch))
+                widest = len(outline.bucketing.lengths) - 1 if outline.bucketing else 0
+                yield as_steps(rows, np.ones(len(rows), bool), np.full(len(rows), widest), outline.bucketing), file
+
+    def _scan(self, node: Node, outline: Outline) -> tuple[pa.Schema, Iterator[Sample]]:
+        source, listing = self._sources[node.count or 0], self._listings[node.count or 0]
+        files = {file: number for number, file in enumerate(dict.fromkeys(s.file for s in listing.splits if s.file))}
+        sized = source.counted and all(split.size or not split.rows for split in listing.splits)
+        info = pb.ScanInfo(
+            split_rows=[split.rows for split in listing.splits],
+            split_files=[files.get(split.file, 0) for split in listing.splits if files],
+            split_bytes=[split.size for split in listing.splits if sized],
+            counted=source.counted,
+            fingerprint=listing.fingerprint,
+            contents=listing.contents,
+            single_reader=not source.shareable,
+        )
+        spans = Spans(node, info)
+        info.summary = f"{'' if source.counted else 'about '}{spans.rows:,} rows"
+        info.summary += f" in {len(files):,} files from {next(iter(files))}" if files else ""
+        needed = self._needed(node, outline, listing.schema) if source.columnar else listing.schema
+        places = [(bundled([listing.splits[i] for i in span.splits]), span.start, span.rows) for span in spans.spans]
+        # The order must not change with the columns that are selected, so a window is sized by them all.
+        samples = read_samples(source, needed if node.indexed else listing.schema, places)
+        first = list(itertools.islice(self._open.enter_context(contextlib.closing(samples)), 1))
+        info.row_bytes = first[0][0].nbytes / len(first[0][0]) if first else 1
+        check_row_size(info.row_bytes, "the first rows")
+        self._scans.append(info)
+        self._source_sizes.append(_source_sizes(info, listing, node))
+        self._prepared.read.append(needed)
+        return needed, ((batch.select(needed.names), file) for batch, file in itertools.chain(first, samples))
+
+    def _needed(self, node: Node, outline: Outline, schema: pa.Schema) -> pa.Schema:
+        """The columns to read, which are fewer if a `select` comes before any stage that looks at them."""
+        above = next((each.stages for each in outline.nodes if each.op == "level" and each.inputs[0] is node), ())
+        stages = (self._stages[number] for number in (*node.stages, *above))
+        first = next((stage for stage in stages if not isinstance(stage, Shuffle)), None)
+        return first.output_schema(schema) if isinstance(first, Select) else schema
 
 
-def _samples(scan: Scan, schema: pa.Schema, spans: list[Span]) -> Generator[tuple[pa.RecordBatch, str], None, None]:
-    """A few rows from several places; then all the input from its start, in growing batches."""
-    source = scan.source
-
-    def batches(span: Span, start: int, size: int) -> Generator[pa.RecordBatch, None, None]:
-        reader = open_split(source, span.split, schema, size)
-        with contextlib.closing(reader):
-            while not source.counted or start < span.rows:
-                stop = min(start + size, span.rows) if source.counted else start + size
-                if isinstance(source, IndexedSource):
-                    read = take_rows(source, range(span.start + start, span.start + stop), schema, span.split)
-                else:
-                    read = reader.read(span.start + start, span.start + stop)
-                if read.failure and not len(read.batch):
-                    raise read.failure
-                if not len(batch := read.batch):
-                    return
-                yield batch
-                start += len(batch)
-                size = max(size, min(4 * size, 4096, BLOCK_INPUT_BYTES * len(batch) // max(1, batch.nbytes)))
-
-    if not spans:
-        return
-    wide = SAMPLE_PLACES * SAMPLE_ROWS
-    places = [(spans[0], 0, wide)]
-    if isinstance(source, IndexedSource) and spans[0].rows > wide:
-        last = spans[0].rows - SAMPLE_ROWS
-        places = [(spans[0], last * i // (SAMPLE_PLACES - 1), SAMPLE_ROWS) for i in range(SAMPLE_PLACES)]
-    elif len(spans) >= SAMPLE_PLACES and any(stage.learns_schema for stage in scan.stages):
-        last = len(spans) - 1
-        places = [(spans[last * i // (SAMPLE_PLACES - 1)], 0, SAMPLE_ROWS) for i in range(SAMPLE_PLACES)]
-    first: list[pa.RecordBatch] = []
-    for place in places:
-        # Damage further on is reported when the stream gets there, after the good rows.
-        with contextlib.suppress(SourceError), contextlib.closing(batches(*place)) as found:
-            first += itertools.islice(found, 1)
-    if first:
-        yield pa.concat_batches(first), spans[0].split.file
-    if sum(map(len, first)) < sum(span.rows for span in spans) or not source.counted:
-        for span in spans:
-            yield from ((batch, span.split.file) for batch in batches(span, 0, 4 * wide))
+def _source_sizes(info: pb.ScanInfo, listing: Listing, node: Node) -> SourceSizes:
+    """Metadata understates what a dictionary encodes, by a factor that the first rows show."""
+    each = [size / rows for size, rows in zip(info.split_bytes, info.split_rows, strict=False) if rows]
+    if not each:
+        return SourceSizes(info.row_bytes, 1, node.sizes.bundle, listing.reader_bytes)
+    sampled = each[0] if len(each) < 4 else sum(each[(len(each) - 1) * i // 3] for i in range(4)) / 4
+    scale = 1 if node.indexed else 2 ** round(math.log2(max(1, info.row_bytes / sampled)))
+    return SourceSizes(
+        scale * sum(info.split_bytes) / sum(info.split_rows), scale, node.sizes.bundle, listing.reader_bytes
+    )
 
 
-def _measure(scan: Scan, passage: Passage) -> Measures:
-    """Filters count as passing everything, since a sample of sorted data says little about them."""
-    filled = [batch for batch in passage.batches if batch is not None and len(batch)]
-    if not filled:
-        return Measures(1, 1, 1)
-    expansion = 1.0
-    for stage, before, after in zip(scan.stages, filled, filled[1:], strict=False):
-        expansion *= stage.expansion(before, after)
-    return Measures(filled[0].nbytes / len(filled[0]), filled[-1].nbytes / len(filled[-1]), expansion)
+def _merged(inputs: list[Iterator[Sample]], schema: pa.Schema) -> Iterator[Sample]:
+    for samples in itertools.zip_longest(*inputs):
+        found = [sample for sample in samples if sample and len(sample[0].schema)]
+        if found:
+            yield pa.concat_batches([in_order_of(schema, batch) for batch, _ in found]), found[0][1]

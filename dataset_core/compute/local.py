@@ -1,63 +1,55 @@
-"""Running a plan in the calling process, through the same blocks, order and batching as the service."""
+"""Running a plan in the calling process, through the same cursors, blocks and batching as the service."""
 
 import contextlib
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 
 import pyarrow as pa
 
-from dataset_core.arrays import picks
 from dataset_core.compute.batches import Batch, BatchMaker
+from dataset_core.compute.on_demand import OnDemand
 from dataset_core.compute.runner import Runner
-from dataset_core.errors import DataServiceError
-from dataset_core.order.blocks import BlockId
-from dataset_core.order.chunks import Chunker, Deal
+from dataset_core.order.cursor import Cursor, Sink, tally
+from dataset_core.order.outline import Outline, Share
+from dataset_core.order.permutations import ROW_BITS
 from dataset_core.plan.plan import Plan
-from dataset_core.protos import service_pb2 as pb
-
-
-class _LocalRun:
-    """A ledger that computes each block when it is asked for, and keeps it while it is in use."""
-
-    def __init__(self, plan: Plan, runner: Runner, epoch: int, batch_format: str) -> None:
-        description = runner.describe()
-        runner.adopt(description)
-        self._runner, self._scans = runner, list(description.scans)
-        deal, schema = Deal.of(plan.outline), pa.ipc.read_schema(pa.py_buffer(description.schema))
-        self._maker = BatchMaker(schema, deal, plan.outline.batching is not None, batch_format, plan.outline.bucketing)
-        self._chunker = Chunker(plan.outline, self._scans, self, deal, epoch, copies=False)
-        self._batches: dict[BlockId, pa.RecordBatch] = {}
-        self.errors: dict[str, DataServiceError] = {}
-
-    def batches(self) -> Iterator[Batch]:
-        while chunk := self._chunker.next():
-            pieces = [picks.cut(self._batches[counted.block], rows) for counted, rows in chunk.pieces]
-            yield from self._maker.split(self._maker.gather(chunk, pieces))
-
-    def outcomes(self, blocks: Sequence[BlockId]) -> list[pb.Outcome]:
-        self._batches = {block: self._batches[block] for block in self._chunker.in_use()}
-        outcomes = []
-        for block in blocks:
-            computed = self._runner.compute(block, self._scans[block.scan].cut)
-            # The copy stands in for the store: a function may reuse the buffer that it returned.
-            self._batches[block] = picks.gather([computed.batch], None)
-            if computed.error:
-                self.errors[computed.outcome.failure.message] = computed.error
-            outcomes.append(computed.outcome)
-        return outcomes
-
-    def peek(self, block: BlockId) -> pb.Outcome | None:
-        return None
-
-    def round_end(self, first_copy: int) -> int:
-        return 1
 
 
 def iterate(plan: Plan, epoch: int, batch_format: str) -> Generator[Batch, None, None]:
     with contextlib.closing(Runner(plan)) as runner:
-        run = _LocalRun(plan, runner, epoch, batch_format)
-        try:
-            yield from run.batches()
-        except DataServiceError as error:
-            # The original has the user's own exception as its cause, for a debugger.
-            original = run.errors.get(str(error), error)
+        description, share = runner.describe(), Share.of(plan.batching)
+        runner.adopt(description)
+        outline, computer = Outline.from_json(description.outline), runner.computer(description.outline, share)
+        maker, ledger = BatchMaker.of(outline, share, batch_format, description), OnDemand(computer)
+        cursor, size = computer.stream.cursor(epoch, None, ledger), share.in_rows_of(outline.root).size
+        waiting: list[pa.RecordBatch] = []
+        for piece in _pieces(cursor, ledger):
+            waiting.append(piece)
+            if (rows := sum(map(len, waiting))) >= size:
+                whole = len(piece) - rows % size
+                yield from maker.split(maker.gather([*waiting[:-1], piece[:whole]], rows // size))
+                waiting = [piece[whole:]]
+        if failure := cursor.context.failure:
+            original = ledger.original(failure)
             raise original from original.__cause__
+        if sum(map(len, waiting)) and share.remainder != "drop":
+            yield from maker.split(maker.gather(waiting, 1))
+
+
+def _pieces(cursor: Cursor, ledger: OnDemand) -> Iterator[pa.RecordBatch]:
+    """The stream, a block at a time."""
+    context = cursor.context
+    while not context.blocked and cursor.advance(1, sink := Sink(listed=False)):
+        (block,), first = sink.blocks, int(sink.parts[0][0]) % (1 << ROW_BITS)
+        assert block.outcome is not None
+        rows = 1 + cursor.advance(block.outcome.rows - first - 1, sink)
+        if context.stream.outline.skip_budget and not context.charge(
+            tally(cursor.state(), "skipped"), ledger.first_skipped
+        ):
+            return
+        ranges = [(list(sink.blocks)[part[0] >> ROW_BITS], part[0] % (1 << ROW_BITS), len(part)) for part in sink.parts]
+        pieces = ledger.fetch([(each, range(start, start + count)) for each, start, count in ranges])
+        yield from (piece for piece in pieces if piece is not None and rows)
+        ledger.keep_only([ranges[-1][0]])
+        context.seen.clear()
+    if context.stream.outline.skip_budget and not context.blocked:
+        context.charge(tally(cursor.state(), "skipped"), ledger.first_skipped)

@@ -1,39 +1,128 @@
-"""How blocks are named, and how a split is cut into them."""
+"""How blocks are named, what is known of one, and how a source's splits are divided into them."""
 
+import bisect
+import functools
+import itertools
+import json
 import struct
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from dataset_core.limits import MIB
+from dataset_core.order.outline import Node
+from dataset_core.protos import service_pb2 as pb
 
+State = dict[str, Any]
 _KEY = struct.Struct("<HIQIQ")
 
 
 class BlockId(NamedTuple):
-    """With the plan and the cut, this fixes a block's contents."""
-
-    scan: int
+    node: int
     copy: int  # which worker's copy, under parallel_epochs
     lap: int  # the epoch, mixed with the pass of each `repeat`
     split: int
-    part: int
+    part: int  # above level 0, the first row of its input
 
     @property
     def key(self) -> bytes:
         return _KEY.pack(*self)
-
-    def run(self, run_blocks: int) -> tuple[int, ...]:
-        """Names the blocks that one reader gives in turn: this many, or with 0 all of the split's."""
-        return (*self[:4], self.part // run_blocks if run_blocks else 0)
 
     @classmethod
     def from_key(cls, key: bytes) -> "BlockId":
         return cls(*_KEY.unpack(key))
 
 
-def bundle_rows(split_rows: Sequence[int], bundle: int) -> Sequence[int]:
-    """The rows of each split that blocks are named after, under a cut that reads `bundle` splits as one."""
-    return [sum(split_rows[at : at + bundle]) for at in range(0, len(split_rows), bundle)] if bundle else split_rows
+@dataclass(eq=False)
+class Block:
+    """A range of what lies beneath it. Above level 0, one without input rows marks the end of its level."""
+
+    id: BlockId
+    outcome: pb.Outcome | None = None
+    input_rows: int = 0
+    anchor: State | None = None  # the state of the cursor below at its first row
+    seen: Sequence["Block"] = ()  # what that cursor asks about on its way through
+    cut_short: pb.Failure | None = None  # the failure below that ends it
+    anchors: dict[int, State] = field(default_factory=dict)  # at other rows, as far as they were worked out
+    _wire: bytes = b""
+
+    @property
+    def stop(self) -> int:
+        return self.id.part + self.input_rows
+
+    @functools.cached_property
+    def known(self) -> "Known":
+        return Known(self.seen)
+
+    def message(self) -> pb.Block:
+        anchor = "" if self.anchor is None else json.dumps(self.anchor)
+        return pb.Block(
+            key=self.id.key, input_rows=self.input_rows, anchor=anchor, outcome=self.outcome, cut_short=self.cut_short
+        )
+
+    @property
+    def wire(self) -> bytes:
+        """A Blocks message. Many tasks and consumers are told of one finished block, so it is serialised once."""
+        self._wire = self._wire or pb.Blocks(blocks=[self.message()]).SerializeToString()
+        return self._wire
+
+
+def is_same(first: pb.Outcome, again: pb.Outcome) -> bool:
+    """Whether a block that was computed again holds the same rows."""
+    return all(
+        getattr(first, name) == getattr(again, name)
+        for name in ("rows", "digest", "group_digests", "group_counts", "buckets")
+    )
+
+
+def to_wire(blocks: Iterable[Block]) -> bytes:
+    """The finished blocks, with all that they were worked out from."""
+    found: dict[Block, None] = {}
+    while blocks := [block for block in dict.fromkeys(blocks) if block not in found]:
+        found.update(dict.fromkeys(blocks))
+        blocks = itertools.chain.from_iterable(block.seen for block in blocks)
+    return b"".join(block.wire for block in found if block.outcome)
+
+
+class Known:
+    """A ledger of a few blocks: enough to walk one stretch of a stream again."""
+
+    def __init__(self, blocks: Iterable[Block], rounds: Mapping[int, int] | None = None) -> None:
+        self._by_id = {block.id: block for block in blocks}
+        self._rounds = rounds or {}
+
+    @classmethod
+    def from_wire(cls, data: bytes, rounds: Mapping[int, int] | None = None) -> "Known":
+        known = cls((), rounds)
+        known._by_id = {block.id: block for block in map(known.parse, pb.Blocks.FromString(data).blocks)}
+        return known
+
+    def parse(self, message: pb.Block) -> Block:
+        block = Block(
+            BlockId.from_key(message.key),
+            message.outcome if message.HasField("outcome") else None,
+            message.input_rows,
+            json.loads(message.anchor) if message.anchor else None,
+            cut_short=message.cut_short if message.HasField("cut_short") else None,
+        )
+        block.known = self
+        return block
+
+    @functools.cached_property
+    def _sorted(self) -> list[BlockId]:
+        return sorted(self._by_id)
+
+    def blocks(self, ids: Sequence[BlockId]) -> list[Block]:
+        return [self._by_id.get(each) or Block(each) for each in ids]
+
+    def block_at(self, place: BlockId, anchor: Callable[[], State | None]) -> Block | None:
+        if place in self._by_id:
+            return self._by_id[place]
+        before = self._sorted[bisect.bisect(self._sorted, place) - 1] if self._by_id else None
+        return self._by_id[before] if before and before[:3] == place[:3] else None
+
+    def round_end(self, first_copy: int) -> int | None:
+        return self._rounds.get(first_copy)
 
 
 def count_parts(split_rows: int, block_rows: int) -> int:
@@ -41,19 +130,43 @@ def count_parts(split_rows: int, block_rows: int) -> int:
     return max(1, (split_rows + block_rows // 2) // block_rows) if split_rows else 0
 
 
-def count_runs(split_parts: list[int], run_blocks: int) -> list[int]:
-    """How many times each split is read, unless the cut is sequential."""
-    return [-(-parts // run_blocks) for parts in split_parts] if run_blocks else split_parts
+class Span(NamedTuple):
+    """The rows that a scan reads of one split, or of a bundle of them."""
+
+    splits: range
+    start: int
+    rows: int
+    block_rows: int
 
 
-def run_stop(split_parts: int, run_blocks: int, part: int) -> int:
-    """The part after the last of this one's run. With `run_blocks` 0, the run is the whole split."""
-    return min(split_parts, (part // run_blocks + 1) * run_blocks) if run_blocks else split_parts
+class Spans:
+    """A scan's splits as blocks are named after them."""
 
+    def __init__(self, node: Node, info: pb.ScanInfo) -> None:
+        sizes, self._counted = node.sizes, info.counted
+        self.spans: list[Span] = []
+        size, offset, split_rows, split_bytes = sizes.bundle or 1, 0, info.split_rows[:], info.split_bytes[:]
+        for at in range(0, len(split_rows), size):
+            rows, block_rows = sum(split_rows[at : at + size]), sizes.block_rows
+            if sizes.block_bytes and (stored := sum(split_bytes[at : at + size])):
+                block_rows = max(1, min(block_rows, sizes.block_bytes * rows // stored))
+            start, stop = max(0, node.start - offset), rows if node.stop is None else min(rows, node.stop - offset)
+            if stop > start:
+                self.spans.append(Span(range(at, min(at + size, len(split_rows))), start, stop - start, block_rows))
+            offset += rows
+        self.rows = sum(span.rows for span in self.spans)
+        # A remainder that could not be foreseen is a block of its own.
+        self.parts = [
+            count_parts(span.rows, span.block_rows) if info.counted else -(-span.rows // span.block_rows)
+            for span in self.spans
+        ]
+        self.blocks = sum(self.parts)
 
-def part_rows(split_rows: int, block_rows: int, part: int) -> range:
-    last = part + 1 >= count_parts(split_rows, block_rows)
-    return range(part * block_rows, split_rows if last else (part + 1) * block_rows)
+    def rows_of(self, block: BlockId) -> range:
+        """Within its span. Where the source is not counted, the most that it can hold."""
+        span, part = self.spans[block.split], block.part
+        last = self._counted and part + 1 >= self.parts[block.split]
+        return range(part * span.block_rows, span.rows if last else (part + 1) * span.block_rows)
 
 
 def handy_rows(row_bytes: float) -> float:
@@ -61,4 +174,4 @@ def handy_rows(row_bytes: float) -> float:
 
     Large rows are only ever copied, at several GB/s, so it takes more of their bytes to do that.
     """
-    return max(8 * MIB, min(256 * row_bytes, 32 * MIB)) / max(1.0, row_bytes)
+    return max(8 * MIB, min(256 * row_bytes, 32 * MIB)) / max(32.0, row_bytes)

@@ -4,16 +4,14 @@ Row k of an input has the time `(k + 0.5) / weight`, and the stream is all rows 
 to the earlier input. So the shares are right over every stretch, and an input that ends just has no later rows.
 """
 
-import heapq
 import math
-import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dataset_core.arrays.picks import Refs
-from dataset_core.order.cursor import Context, Counted, Cursor, Forecast, State
+from dataset_core.order.blocks import State
+from dataset_core.order.cursor import Context, Cursor, Need, Planner, Sink
 
 # A longer stretch that nobody reads is worked out without listing its rows.
 _LISTED_ROWS = 1024
@@ -35,76 +33,80 @@ def rows_until_first_ends(lengths: Sequence[float], weights: Sequence[float]) ->
 
 
 class Mix(Cursor):
-    def __init__(self, context: Context, inputs: list[Cursor], weights: Sequence[float], until_first: bool) -> None:
-        self._context, self._inputs, self._weights, self._until_first = context, inputs, list(weights), until_first
+    def __init__(
+        self, context: Context, child: Callable[[Context, int], Cursor], weights: Sequence[float], until_first: bool
+    ) -> None:
+        super().__init__(context)
+        self._child, self._weights, self._until_first = child, list(weights), until_first
+        self._inputs = [child(context, i) for i in range(len(weights))]
         self._asked = self._weights
-        self._taken = [0] * len(inputs)  # since these weights took effect
+        self._due_in = 0  # rows that keep the saved weights, since a stage above was part of the way through them
+        self._taken = [0] * len(weights)  # since these weights took effect
         self._ended: list[int] = []
 
-    def advance(self, count: int, sink: list[Refs] | None) -> int:
+    def advance(self, count: int, sink: Sink | None) -> int:
         moved = 0
-        while moved < count and (live := self._live()):
-            step = count - moved
-            if self._until_first:  # no input may go past the place where another one ends
-                step = min(step, max(1, self.available()))
-            if sink is None and step > _LISTED_ROWS + 4 * len(live):
-                moved += sum(self._draw(i, rows, None) for i, rows in self._leap(live, step).items())
+        while moved < count and not self.context.blocked and (live := self._live()):
+            step = min(count - moved, self._due_in or count)
+            if self._until_first:
+                step = self._before_an_end(live, step, sink)
+            if not (sink and sink.listed) and step > _LISTED_ROWS + 4 * len(live):
+                step = sum(self._draw(i, rows, sink) for i, rows in self._leap(live, step).items())
             else:
-                moved += self._merge(live, step, sink)
+                step = self._merge(live, step, sink)
+            moved, self._due_in = moved + step, max(0, self._due_in - step)
         return moved
 
-    def available(self) -> int:
-        if not (live := self._live()):
-            return 0
-        reach = [self._taken[i] + self._inputs[i].available() for i in live]
-        rows = rows_until_first_ends(reach, [self._weights[i] for i in live])
-        return int(rows) - sum(self._taken[i] for i in live)
-
-    def in_use(self) -> list[Counted]:
-        return [counted for i in self._live() for counted in self._inputs[i].in_use()]
-
-    def upcoming(self) -> Iterator[Forecast]:
-        def timed(i: int) -> Iterator[tuple[float, Forecast]]:
-            rows = float(self._taken[i] + self._inputs[i].available())
-            for forecast in self._inputs[i].upcoming():
-                # A block is needed as soon as its window opens.
-                lead = forecast.rows * self._context.scans[forecast.block.scan].cut.window_blocks
-                yield (rows - lead) / self._weights[i], forecast
-                rows += forecast.rows
-
-        return (forecast for _, forecast in heapq.merge(*map(timed, self._live()), key=operator.itemgetter(0)))
+    def prepare(self, need: Need, planner: Planner) -> None:
+        live, ends = self._live(), []
+        total = sum(self._weights[i] for i in live)
+        for i in live:
+            part = self._weights[i] / total
+            # What the others lack, it may have to make up for.
+            own = planner.need(need.rows * part + 1, need.most, need.share * part)
+            self._inputs[i].prepare(own, planner)
+            ends.append(not own.met)
+        if not (any if self._until_first else all)(ends):
+            need.most = 0
 
     def state(self) -> State:
-        self._change_weights_if_due()
+        self._live()
         return {
             "weights": list(self._weights),
             "taken": list(self._taken),
             "ended": sorted(self._ended),
             "of": [cursor.state() for cursor in self._inputs],
-        }
+        } | ({"due_in": self._due_in} if self._due_in else {})
 
     def restore(self, state: State) -> None:
         self._weights, self._taken, self._ended = (list(state[name]) for name in ("weights", "taken", "ended"))
+        self._due_in = state.get("due_in", 0)
         for cursor, inner, *_ in zip(self._inputs, state["of"], self._weights, self._taken, strict=True):
             cursor.restore(inner)
 
-    def _change_weights_if_due(self) -> None:
-        """New weights hold from here on; they do not make up for the past."""
-        if self._weights != self._asked and not self._context.replaying:
-            self._weights, self._taken = self._asked, [0] * len(self._inputs)
-
     def _live(self) -> list[int]:
-        self._change_weights_if_due()
+        if self._weights != self._asked and not self._due_in:  # new weights do not make up for the past
+            self._weights, self._taken = self._asked, [0] * len(self._inputs)
         if self._until_first and any(self._weights[i] for i in self._ended):
             return []
         return [i for i, weight in enumerate(self._weights) if weight and i not in self._ended]
 
+    def _before_an_end(self, live: list[int], count: int, sink: Sink | None) -> int:
+        """How many of the next rows can be drawn without one input going past the place where another ends."""
+        reach = []
+        for i, rows in self._leap(live, count + 2 * len(live)).items():
+            ahead = self._child(Context(self.context.stream, self.context.ledger, self.context.seen), i)
+            ahead.restore(self._inputs[i].state())
+            reach.append(self._taken[i] + ahead.advance(rows, sink and Sink(listed=False)))
+        rows = int(rows_until_first_ends(reach, [self._weights[i] for i in live]))
+        return max(1, min(count, rows - sum(self._taken[i] for i in live)))
+
     def _leap(self, live: list[int], count: int) -> dict[int, int]:
         """Each input's share of a stretch that falls short of `count` rows by at most two for each input."""
         time = (sum(self._taken[i] for i in live) + count - len(live)) / sum(self._weights[i] for i in live)
-        return {i: _rows_before(time, self._weights[i]) - self._taken[i] for i in live}
+        return {i: max(0, _rows_before(time, self._weights[i]) - self._taken[i]) for i in live}
 
-    def _merge(self, live: list[int], count: int, sink: list[Refs] | None) -> int:
+    def _merge(self, live: list[int], count: int, sink: Sink | None) -> int:
         """Draws the next `count` rows, less those that turn out not to exist."""
         candidates = self._leap(live, count + 2 * len(live))
         times = [(np.arange(rows) + (self._taken[i] + 0.5)) / self._weights[i] for i, rows in candidates.items()]
@@ -113,19 +115,19 @@ class Mix(Cursor):
         wanted = np.bincount(owners[chosen], minlength=len(self._inputs)).tolist()
         refs, start, moved = np.full(len(owners), -1), 0, 0
         for i, rows in candidates.items():
-            parts: list[Refs] = []
-            drawn = self._draw(i, wanted[i], None if sink is None else parts)
-            if parts:
-                np.concatenate(parts, out=refs[start : start + drawn])
+            own = sink and sink.branch()
+            drawn = self._draw(i, wanted[i], own)
+            if own and own.listed and drawn:
+                refs[start : start + drawn] = own.refs()
             start, moved = start + rows, moved + drawn
-        if sink is not None:
+        if sink and sink.listed:
             refs = refs[chosen]
-            sink.append(refs if moved == count else refs[refs >= 0])
+            sink.parts.append(refs if moved == count else refs[refs >= 0])
         return moved
 
-    def _draw(self, i: int, count: int, sink: list[Refs] | None) -> int:
-        drawn = self._inputs[i].advance(count, sink) if count else 0
+    def _draw(self, i: int, count: int, sink: Sink | None) -> int:
+        drawn = self._inputs[i].advance(count, sink) if count and not self.context.blocked else 0
         self._taken[i] += drawn
-        if drawn < count:
+        if drawn < count and not self.context.blocked:
             self._ended.append(i)
         return drawn

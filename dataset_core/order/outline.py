@@ -1,21 +1,48 @@
-"""The part of a plan that holds no code: stream stages and batching. Clients read it by dataset id."""
+"""The part of a plan that holds no code: the tree of cursors, and the batching. It is all that fixes the order."""
 
 import dataclasses
+import functools
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from dataset_core.errors import ConflictError
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
-class Node:
-    """A stream stage, or at a leaf (`op` "scan") the source whose number is `count`.
+class Sizes:
+    """A node's share of the order's parameters. They are settled once for a job, and a checkpoint carries them."""
 
-    For "buckets", `count` is how many there are.
+    block_rows: int = 0  # of a source's block
+    block_bytes: int = 0  # a block has fewer rows where they would be larger than this
+    bundle: int = 0  # this many tiny splits are read as one
+    window_blocks: int = 0  # a source's blocks that are interleaved; 0 if they stay in its order
+    open_splits: int = 0  # a window draws on this many in turn
+    sequential: bool = False  # a split's blocks follow each other; else each can be read on its own
+    run_blocks: int = 0  # only in the order of checkpoint format 2
+    window_rows: int = 0  # of a stream that is shuffled or sorted
+    group_rows: int = 0  # the input rows of a level that are computed together
+    draw_rows: int = 0  # and those that share a seed
+    call_rows: int = 0  # the most that `map_batches` gets
+
+    def as_dict(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if value}
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A stream.
+
+    `op` is one of
+    - "scan": the blocks of the source whose number is `count`, from row `start` to `stop`
+    - "level": ranges of its input, each gathered and put through `stages`
+    - "passes": a `repeat` of so few rows that a block holds whole passes
+    - "steps": its input, filled up or cut to whole steps
+    - "shuffle" (of `count` rows at a time, if that was asked for), "buckets" (`count` of them),
+      "mix", "concat", "repeat", "take" or "skip"
     """
 
     op: str
@@ -23,6 +50,43 @@ class Node:
     inputs: tuple["Node", ...] = ()
     weights: tuple[float, ...] = ()  # of a mix; they sum to 1
     until: str = "all"  # or "first": which of its inputs a mix outlasts
+    stages: tuple[int, ...] = ()  # by their numbers in the plan
+    seed: int = 0
+    salt: int = 0  # sets the draws of one input of `mix` or `concat` apart from the others'
+    start: int = 0
+    stop: int | None = None
+    shuffled: str = ""  # of a scan: "blocks" or "rows", if those come in a random order
+    indexed: bool = False  # of a scan: any rows can be read at once
+    stored: bool = True  # False for a scan whose rows are read by the level above it
+    keeps_count: bool = True
+    counts: str = "rows"  # or "steps", after `batch`
+    wrapped: bool = False  # each of its rows is a whole batch
+    sizes: Sizes = field(default_factory=Sizes)
+    number: int = 0  # in the outline
+    # What the sample showed of an input row, and names for people: getting the rows, each stage, then storing.
+    row_bytes: float = 0
+    row_seconds: float = 0
+    labels: tuple[str, ...] = ()
+
+    def walk(self) -> Iterator["Node"]:
+        """The nodes of its tree, inputs first."""
+        for node in self.inputs:
+            yield from node.walk()
+        yield self
+
+    def changed(self, change: Callable[["Node"], "Node"]) -> "Node":
+        """The tree with `change` applied in the order of `walk`."""
+        return change(dataclasses.replace(self, inputs=tuple(node.changed(change) for node in self.inputs)))
+
+    def resized(self, sizes: Sizes) -> "Node":
+        """A `repeat` with a size for its groups is computed in whole passes."""
+        if self.op not in ("repeat", "passes"):
+            return dataclasses.replace(self, sizes=sizes)
+        op = "passes" if sizes.group_rows else "repeat"
+        return dataclasses.replace(self, op=op, sizes=sizes, keeps_count=op == "repeat" or self.inputs[0].exact)
+
+    def uses(self, *ops: str) -> bool:
+        return any(node.op in ops for node in self.walk())
 
     @property
     def read_inputs(self) -> list["Node"]:
@@ -30,29 +94,38 @@ class Node:
 
     @property
     def endless(self) -> bool:
-        if self.op == "repeat" and not self.count:
+        if self.op in ("repeat", "passes") and not self.count:
             return self.count is None
         enough = all if self.until == "first" else any
         return self.op != "take" and enough(node.endless for node in self.read_inputs)
 
-    def uses(self, *ops: str) -> bool:
-        return self.op in ops or any(node.uses(*ops) for node in self.inputs)
+    @functools.cached_property
+    def exact(self) -> bool:
+        """Whether every count is known without computing a block."""
+        return self.keeps_count and all(node.exact for node in self.inputs)
 
-    def scans_under(self, *ops: str) -> set[int]:
-        """The sources whose rows pass through one of these stages."""
-        if self.op == "scan":
-            return {self.count or 0} if "scan" in ops else set()
-        return {scan for node in self.inputs for scan in node.scans_under(*(("scan",) if self.op in ops else ops))}
+    @functools.cached_property
+    def has_blocks(self) -> bool:
+        return self.stored if self.op in ("scan", "level", "passes") else any(n.has_blocks for n in self.inputs)
 
-    def renumbered(self, first_scan: int) -> "Node":
-        if self.op == "scan":
-            return dataclasses.replace(self, count=first_scan + (self.count or 0))
-        return dataclasses.replace(self, inputs=tuple(node.renumbered(first_scan) for node in self.inputs))
+    @property
+    def contiguous(self) -> bool:
+        """Whether its stream is ranges of stored blocks, end to end."""
+        if self.op in ("concat", "repeat", "take", "skip"):
+            return all(node.contiguous for node in self.inputs)
+        return self.op in ("level", "passes") or (self.op == "scan" and self.stored and self.sizes.window_blocks <= 1)
+
+    @property
+    def aligned(self) -> bool:
+        """Whether this level's groups start afresh in each block of a source, and so never span two places."""
+        return self.op == "level" and self.inputs[0].op == "scan" and self.inputs[0].sizes.window_blocks <= 1
+
+    @property
+    def window_rows(self) -> int:
+        return self.sizes.window_rows or self.sizes.window_blocks * self.sizes.block_rows
 
     def all_weights(self) -> list[list[float]]:
-        """Those of every mix in the tree."""
-        own = [list(self.weights)] if self.weights else []
-        return own + [weights for node in self.inputs for weights in node.all_weights()]
+        return [list(node.weights) for node in self.walk() if node.weights]
 
 
 @dataclass(frozen=True)
@@ -72,7 +145,7 @@ class Batching:
 
 @dataclass(frozen=True)
 class Bucketing:
-    """The columns that a consumer pads, and the lengths that it may pad them to."""
+    """The columns that are padded, and the lengths that they may be padded to."""
 
     columns: tuple[str, ...]
     lengths: tuple[int, ...]
@@ -80,33 +153,77 @@ class Bucketing:
 
 
 @dataclass(frozen=True)
+class Share:
+    """One consumer's batch of each step."""
+
+    size: int
+    remainder: str
+    index: int
+    consumers: int
+
+    @classmethod
+    def of(cls, batching: Batching | None, index: int = 0, consumers: int = 1) -> "Share":
+        if consumers > 1 and (batching is None or batching.remainder == "keep"):
+            raise ValueError(
+                f"with num_consumers={consumers}, every consumer needs a full batch at every step: "
+                'end the pipeline with batch(n, remainder="drop") or batch(n, remainder="pad")'
+            )
+        if batching is None:
+            return cls(1, "keep", index, consumers)
+        return cls(batching.per_consumer(consumers), batching.remainder, index, consumers)
+
+    @property
+    def step(self) -> int:
+        return self.size * self.consumers
+
+    def steps_in(self, rows: int) -> int:
+        return rows // self.step if self.remainder == "drop" else -(-rows // self.step)
+
+    def in_rows_of(self, node: Node) -> "Share":
+        return dataclasses.replace(self, size=1) if node.wrapped else self
+
+
+@dataclass(frozen=True, eq=False)
 class Outline:
     root: Node
     batching: Batching | None = None
     skip_budget: int = 0
     bucketing: Bucketing | None = None
+    old: bool = False  # whether it gives the order of checkpoint formats 1 and 2
 
-    @property
-    def closed_by(self) -> str | None:
-        """The stage after which no transform may come."""
-        return "batch" if self.batching else "bucket_by_length" if self.bucketing else None
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        return list(self.root.walk())
+
+    def with_root(self, root: Node) -> "Outline":
+        numbers = iter(range(sum(1 for _ in root.walk())))
+        return dataclasses.replace(self, root=root.changed(lambda n: dataclasses.replace(n, number=next(numbers))))
 
     def to_json(self) -> str:
-        return json.dumps({"version": VERSION, **dataclasses.asdict(self)})
+        blank = vars(Node(""))
 
-    @classmethod
-    def from_json(cls, text: str) -> "Outline":
+        def plain(node: Node) -> dict[str, Any]:
+            fields = {name: getattr(node, name) for name, default in blank.items() if getattr(node, name) != default}
+            return {**fields, "inputs": list(map(plain, node.inputs)), "sizes": node.sizes.as_dict()}
+
+        rest = {name: getattr(self, name) for name in ("batching", "skip_budget", "bucketing", "old")}
+        return json.dumps({"version": VERSION, "root": plain(self.root), **rest}, default=vars)
+
+    @staticmethod
+    @functools.lru_cache(64)
+    def from_json(text: str) -> "Outline":
         def node(fields: dict[str, Any]) -> Node:
-            inputs, weights = tuple(map(node, fields["inputs"])), tuple(fields.get("weights", ()))
-            return Node(**{**fields, "inputs": inputs, "weights": weights})
+            tuples = {name: tuple(fields.get(name, ())) for name in ("weights", "stages", "labels")}
+            sizes = Sizes(**fields.get("sizes", {}))
+            return Node(**{**fields, **tuples, "inputs": tuple(map(node, fields["inputs"])), "sizes": sizes})
 
         fields = json.loads(text)
-        if fields["version"] != VERSION:
+        if fields["version"] > VERSION:
             raise ConflictError(
-                f"the dataset has format version {fields['version']}, and this release reads {VERSION}; "
+                f"the dataset has format version {fields['version']}, and this release reads 1 to {VERSION}; "
                 "upgrade dataset-service"
             )
         batching = fields["batching"] and Batching(**fields["batching"])
         if bucketing := fields.get("bucketing"):
             bucketing = Bucketing(tuple(bucketing["columns"]), tuple(bucketing["lengths"]), bucketing["pad"])
-        return cls(node(fields["root"]), batching, fields["skip_budget"], bucketing)
+        return Outline(node(fields["root"]), batching, fields["skip_budget"], bucketing, fields.get("old", False))

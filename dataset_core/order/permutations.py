@@ -1,15 +1,17 @@
 """Permutations and the interleaving of blocks. Checkpoints depend on these never changing."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dataset_core.arrays.picks import ROW_BITS, Refs
 from dataset_core.seeds import derive, scramble
+
+#: Rows of several blocks. Each has its block's number above ROW_BITS, and its row there below.
+Refs = NDArray[np.int64]
+ROW_BITS = 32
 
 
 def _draws(seed: int) -> np.random.RandomState:
@@ -29,17 +31,17 @@ def space_out(sizes: Sequence[int], seed: int) -> NDArray[np.int64]:
     return np.argsort((members / np.repeat(counts, counts) + phases) % 1, kind="stable")
 
 
-def permute_range(rows: range, size: int, seed: int) -> NDArray[np.int64]:
+def permute(places: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
     """Some entries of a permutation of `range(size)`. Unless it is small, the rest is not built."""
     if size <= 1 << 17:
-        return _small_permutation(size, seed)[rows.start : rows.stop].copy()
-    return _feistel(rows, size, seed)
+        return _small_permutation(size, seed)[places]
+    return _feistel(places, size, seed)
 
 
 _small_permutation = functools.lru_cache(8)(permutation)
 
 
-def _feistel(rows: range, size: int, seed: int) -> NDArray[np.int64]:
+def _feistel(places: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
     """The network permutes the smallest square that holds `size`; the few values beyond it go round again."""
     side = np.uint64(math.isqrt(size - 1) + 1)
     keys, half = [np.uint64(derive(seed, turn)) for turn in range(4)], np.uint64(32)
@@ -52,21 +54,12 @@ def _feistel(rows: range, size: int, seed: int) -> NDArray[np.int64]:
             left, right = right, np.minimum(left, left - side)  # modulo `side`, as a negative difference wraps
         return left * side + right
 
-    result = encrypt(np.arange(rows.start, rows.stop, dtype=np.uint64))
+    result = encrypt(places.view(np.uint64))
     outside = np.flatnonzero(result >= size)
     while len(outside):
         result[outside] = encrypt(result[outside])
         outside = outside[result[outside] >= size]
     return result.view(np.int64)
-
-
-def spread_range(rows: range, size: int) -> NDArray[np.int64]:
-    """Maps a range of `range(size)` to rows from all over it, sorted. Disjoint ranges give disjoint rows.
-
-    Multiples of a stride near the golden section leave the most even gaps.
-    """
-    stride = next(each for each in itertools.count(size * 618 // 1000) if math.gcd(each, size) == 1)
-    return np.sort(np.arange(rows.start, rows.stop) * stride % size)
 
 
 def interleave(counts: NDArray[np.int64], start: int, stop: int) -> Refs:

@@ -1,94 +1,91 @@
 """The cursor of one source: which blocks form each window, and the place in the current one.
 
-A *run* is a sequence of blocks read in order: a whole split if the cut is sequential, else `run_blocks` or one.
-Windows draw on `open_splits` runs in turn. Where a split's length is only estimated, a window is drawn
-as if the estimate held, and the blocks' `last` flags then say which runs really ended. So a window
+A *sequence* is blocks that are drawn in order: a whole split if the scan is sequential, else a single one.
+Windows draw on `open_splits` sequences in turn. Where a split's length is only estimated, a window is drawn
+as if the estimate held, and the blocks' `last` flags then say which splits really ended. So a window
 depends on the outcomes before it and never on timing.
 """
 
 import bisect
+import functools
+import itertools
+import math
 from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from dataset_core.arrays.picks import ROW_BITS, Refs
-from dataset_core.errors import CheckpointError, DataServiceError, from_failure
-from dataset_core.order.blocks import BlockId, part_rows, run_stop
-from dataset_core.order.cursor import Context, Counted, Cursor, Forecast, State
-from dataset_core.order.permutations import interleave, permutation, space_out
+from dataset_core.errors import CheckpointError, from_failure
+from dataset_core.order.blocks import Block, BlockId, Spans, State
+from dataset_core.order.cursor import Context, Cursor, Need, Planner, Sink
+from dataset_core.order.outline import Node
+from dataset_core.order.permutations import ROW_BITS, interleave, permutation, space_out
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive
 
-MOST_REACHED_BLOCKS = 128
+
+def changed_survivors() -> CheckpointError:
+    return CheckpointError(
+        "the rows at the saved position are not those that were there when it was saved: a filter, or "
+        "a function that sets the number of rows, has changed. Restore it, or start the epoch afresh "
+        "with set_epoch() in place of load_state_dict()."
+    )
 
 
 class Draw(NamedTuple):
-    """What is left of a lap, between two windows."""
+    """What is left of a pass, between two windows."""
 
     window: int
-    next_run: int
+    next: int
     open: tuple[tuple[int, int], ...]  # (split, next part)
 
 
-@dataclass(frozen=True, eq=False)
-class Window:
-    blocks: list[Counted]
-    counts: NDArray[np.int64]
+class Window(NamedTuple):
+    blocks: Sequence[Block]
+    counts: list[int]
     rows: int
     digest: str | None
     failure: pb.Failure | None
     after: Draw
 
-    def __deepcopy__(self, memo: object) -> "Window":
-        return self
 
-
-class Lap:
+class BlockOrder:
     """The blocks of one pass over a source."""
 
-    def __init__(self, context: Context, scan: int, copy: int, lap: int) -> None:
-        info = self.info = context.scans[scan]
-        self._name, cut = (scan, copy, lap), info.cut
-        self._parts, self._blocks = context.parts[scan], context.blocks_in[scan]
-        self._split_runs, self._ends = context.runs[scan], context.ends[scan]
-        self._whole_splits, self._run_blocks = cut.sequential or not cut.window_blocks, cut.run_blocks or 1
-        self._runs = len(self._parts) if self._whole_splits or not self._ends else self._ends[-1]
+    def __init__(self, node: Node, spans: Spans, counted: bool, copy: int, lap: int) -> None:
+        self._name, self._sizes, self._counted = (node.number, copy, lap), node.sizes, counted
+        sizes, self._parts, self._blocks = node.sizes, spans.parts, spans.blocks
+        self._whole_splits, self._length = sizes.sequential or not sizes.window_blocks, sizes.run_blocks or 1
+        self._in_split = [1 if self._whole_splits else -(-parts // self._length) for parts in self._parts]
+        self._ends = list(itertools.accumulate(self._in_split))
+        self._sequences = sum(self._in_split)
         # The scan's number is left out of the seed: an input of `mix` has the order that it has alone.
-        seed, self._order = derive(info.seed, 0, copy, lap), None
-        if cut.window_blocks:
-            self._order = permutation(self._runs, seed) if cut.sequential else space_out(self._split_runs, seed)
+        seed, self._order = derive(node.seed, 0, copy, lap), None
+        if sizes.window_blocks:
+            self._order = permutation(self._sequences, seed) if sizes.sequential else space_out(self._in_split, seed)
         # Windows are made equal, so that the last one is not a few poorly mixed blocks.
-        self._windows = max(1, int(self._blocks / cut.window_blocks + 0.75)) if cut.window_blocks else 0
-
-    def __deepcopy__(self, memo: object) -> "Lap":
-        return self
-
-    def input_rows(self, block: BlockId) -> int:
-        size = self.info.cut.block_rows
-        return len(part_rows(self.info.split_rows[block.split], size, block.part)) if self.info.counted else size
+        self._windows = max(1, int(self._blocks / sizes.window_blocks + 0.75)) if sizes.window_blocks else 0
+        self.draw = functools.lru_cache(1024)(self._draw)
 
     def seems_last(self, split: int, part: int) -> bool:
         """A split that outlasts its estimate is expected to end at twice that, then four times."""
         if not self._whole_splits:
-            return part + 1 == run_stop(self._parts[split], self._run_blocks, part)
+            return part + 1 == self._parts[split] or not (part + 1) % self._length
         times, rest = divmod(part + 1, self._parts[split])
         return not rest and times & (times - 1) == 0
 
-    def draw(self, draw: Draw) -> tuple[list[BlockId], Draw]:
-        """The next window's blocks, and what would be left if none of their runs ended."""
-        size = self.info.cut.window_blocks or 1
+    def _draw(self, draw: Draw) -> tuple[list[BlockId], Draw]:
+        """The next window's blocks, and what would be left if none of their splits ended."""
+        size = self._sizes.window_blocks or 1
         if draw.window < self._windows:
             size = (self._blocks * (draw.window + 1)) // self._windows - (self._blocks * draw.window) // self._windows
-        turns, resting, next_run = deque(draw.open), [], draw.next_run
+        turns, resting, number = deque(draw.open), [], draw.next
         blocks: list[BlockId] = []
         while len(blocks) < size:
-            while len(turns) < max(1, self.info.cut.open_splits) and next_run < self._runs:
-                turns.append(self._first_block(next_run))
-                next_run += 1
+            while len(turns) < max(1, self._sizes.open_splits) and number < self._sequences:
+                turns.append(self._first_block(number))
+                number += 1
             if not turns:
                 break
             split, part = turns.popleft()
@@ -98,153 +95,147 @@ class Lap:
             else:
                 turns.append((split, part + 1))
         carried = [*resting, *turns] if self._whole_splits else list(turns)
-        return blocks, Draw(draw.window + 1, next_run, tuple(carried))
+        return blocks, Draw(draw.window + 1, number, tuple(carried))
 
-    def settle(self, blocks: list[BlockId], after: Draw, outcome: Callable[[BlockId], pb.Outcome | None]) -> Draw:
-        """Closes the runs that ended in this window, by their outcomes where known."""
+    def settle(self, blocks: list[BlockId], after: Draw, outcomes: Sequence[pb.Outcome | None] = ()) -> Draw:
+        """Closes the splits that ended in this window, by their outcomes where known."""
         if not self._whole_splits:
             return after
-        ended = set()
-        for block in blocks:
-            known = None if self.info.counted else outcome(block)
-            if self.seems_last(block.split, block.part) if known is None else known.last:
-                ended.add(block.split)
-        return after._replace(open=tuple(run for run in after.open if run[0] not in ended))
+        ended = {
+            block.split
+            for block, known in itertools.zip_longest(blocks, () if self._counted else outcomes)
+            if (self.seems_last(block.split, block.part) if known is None else known.last)
+        }
+        return after._replace(open=tuple(each for each in after.open if each[0] not in ended))
 
-    def _first_block(self, run: int) -> tuple[int, int]:
-        number = run if self._order is None else int(self._order[run])
-        if self._whole_splits:
-            return number, 0
+    def _first_block(self, sequence: int) -> tuple[int, int]:
+        number = sequence if self._order is None else int(self._order[sequence])
         split = bisect.bisect_right(self._ends, number)
-        return split, (number - (self._ends[split] - self._split_runs[split])) * self._run_blocks
+        return split, (number - (self._ends[split] - self._in_split[split])) * self._length
 
 
 class ScanCursor(Cursor):
-    def __init__(self, context: Context, scan: int, copy: int, lap: int) -> None:
-        self._context = context
-        self._lap = Lap(context, scan, copy, lap)
+    def __init__(self, context: Context, node: Node, copy: int, lap: int) -> None:
+        super().__init__(context)
+        stream, self._node = context.stream, node
+        self._spans, self._info = stream.spans(node), stream.scans[node.count or 0]
+        self._order: BlockOrder = stream.remember(
+            (node.number, copy, lap), lambda: BlockOrder(node, self._spans, self._info.counted, copy, lap)
+        )
         self._draw = Draw(0, 0, ())  # before the current window
         self._window: Window | None = None
-        self._reached: tuple[Window, ...] = ()  # those after it that `reach` has loaded
-        self._row = 0
+        self.row = 0  # in the window
         self._saved_digest: str | None = None
-        self._charged = False  # whether the current window's skipped rows have been counted
+        self._skipped = 0  # up to the end of the current window
 
-    def advance(self, count: int, sink: list[Refs] | None) -> int:
+    def advance(self, count: int, sink: Sink | None) -> int:
         moved = 0
-        while moved < count:
-            if self._window is None and self._reached:
-                self._window, self._reached = self._reached[0], self._reached[1:]
-            if self._window is None:
-                blocks, after = self._lap.draw(self._draw)
-                if not blocks:
-                    break
-                if sink is None and self._lap.info.exact:
-                    rest = sum(map(self._lap.input_rows, blocks)) - self._row
-                    if rest < count - moved:  # passed over without being computed
-                        moved += rest
-                        self._leave(self._lap.settle(blocks, after, self._context.ledger.peek))
-                        continue
-                self._window = self._load(blocks, after)
-            window = self._window
-            step = min(count - moved, window.rows - self._row)
-            if step > 0:
-                if sink is not None:
-                    sink.append(self._refs(window, step))
-                self._row += step
-                moved += step
-            elif window.failure:
-                raise from_failure(window.failure)
-            else:
-                self._leave(window.after)
+        while moved < count and sink is None and self._node.exact and not self._window:
+            blocks, after = self._order.draw(self._draw)
+            if not blocks:
+                return moved
+            rest = sum(len(self._spans.rows_of(block)) for block in blocks) - self.row
+            step = min(rest, count - moved)  # passed over without being computed
+            self.row, moved = self.row + step, moved + step
+            if step == rest:
+                self._leave(self._order.settle(blocks, after))
+        while moved < count and (step := min(count - moved, self.rows_in_window())):
+            assert self._window is not None
+            if sink is not None:
+                self._give(self._window, step, sink)
+            self.row, moved = self.row + step, moved + step
+            if self.row == self._window.rows and not self._window.failure:
+                self._leave(self._window.after)
         return moved
 
-    def available(self) -> int:
-        return max(0, self._window.rows - self._row) if self._window else 0
-
-    def reach(self, rows: int) -> int:
-        if self._window is None or self._window.failure:
-            return self.available()
-        windows, peek = [self._window, *self._reached], self._context.ledger.peek
-        total = sum(window.rows for window in windows) - self._row
-        while total < rows and len(windows) * len(windows[0].blocks) < MOST_REACHED_BLOCKS:
-            blocks, after = self._lap.draw(windows[-1].after)
-            # One with skipped rows may end the stream, which it must not do before its turn.
-            known = [outcome.rows for outcome in map(peek, blocks) if outcome and not outcome.skipped]
-            if not blocks or len(known) < len(blocks) or sum(known) > rows // 4:
+    def rows_in_window(self) -> int:
+        """How many are left of the next window that has any."""
+        while window := self._window or self._load():
+            if self.row < window.rows:
+                return window.rows - self.row
+            if window.failure:
+                self.context.fail(from_failure(window.failure))
                 break
-            windows.append(self._window_of(blocks, after))
-            total += windows[-1].rows
-        self._reached = tuple(windows[1:])
-        return total
+            self._leave(window.after)
+        return 0
 
-    def in_use(self) -> list[Counted]:
-        return self._window.blocks if self._window and self.available() else []
-
-    def upcoming(self) -> Iterator[Forecast]:
-        info, peek = self._lap.info, self._context.ledger.peek
-        draw = self._window.after if self._window else self._draw
-        while True:
-            blocks, after = self._lap.draw(draw)
-            if not blocks:
-                return
-            for block in blocks:
-                known = peek(block)
-                rows = known.rows if known else self._lap.input_rows(block) * info.expansion
-                yield Forecast(block, rows, known.bytes if known else rows * info.row_bytes)
-            draw = self._lap.settle(blocks, after, peek)
+    def prepare(self, need: Need, planner: Planner) -> None:
+        if not self._node.stored:
+            rest = self._spans.rows * (1 - self._draw.window / max(1, self._spans.blocks)) - self.row
+            return need.cover(rest, blocks=1)
+        draw, first, sizes = self._draw, True, self._node.sizes
+        need.cover(-self.row)
+        if sizes.window_blocks > 1:  # the next window fills as this one empties
+            need.rows += self._spans.rows / max(1, self._spans.blocks) * sizes.window_blocks
+        elif sizes.sequential and not sizes.window_blocks and len(self._spans.parts) > 1:
+            need.blocks *= max(1, self._spans.parts[0] / 4)  # an executor is of most use on a split of its own
+        while (drawn := self._order.draw(draw))[0]:
+            outcomes, most, covered = [], need.most, 0
+            need.most = math.inf if most > 0 else most  # a window is needed whole
+            for name in drawn[0]:
+                if (block := planner.want(name, None if first else need)) is None:
+                    need.most = 0
+                    return
+                known, rows = block.outcome, len(self._spans.rows_of(name))
+                size = 0 if first else known.bytes if known else rows * self._node.row_bytes
+                need.cover(rows := known.rows if known else rows, size, 1)
+                covered += rows
+                outcomes.append(known)
+            need.most = most - covered
+            draw, first = self._order.settle(*drawn, outcomes), False
 
     def state(self) -> State:
         return {
             "window": self._draw.window,
-            "next": self._draw.next_run,
-            "open": [list(run) for run in self._draw.open],
-            "row": self._row,
-            "counts": self._window.digest if self._window else self._saved_digest,
+            "next": self._draw.next,
+            "open": [list(each) for each in self._draw.open],
+            "row": self.row,
+            "counts": self._window.digest if self._window and self.row else self._saved_digest,
+            "skipped": self._skipped,
         }
 
     def restore(self, state: State) -> None:
         self._draw = Draw(state["window"], state["next"], tuple((split, part) for split, part in state["open"]))
-        self._row, self._saved_digest = state["row"], state["counts"]
-        self._charged = self._row > 0
+        self.row, self._saved_digest, self._skipped = state["row"], state["counts"], state.get("skipped", 0)
 
     def _leave(self, after: Draw) -> None:
-        self._draw, self._window, self._row, self._saved_digest, self._charged = after, None, 0, None, False
+        self._draw, self._window, self.row, self._saved_digest = after, None, 0, None
 
-    def _refs(self, window: Window, count: int) -> Refs:
-        refs = interleave(window.counts, self._row, self._row + count)
-        refs += self._context.first_slot(window, window.blocks) << ROW_BITS
-        return refs
+    def _give(self, window: Window, count: int, sink: Sink) -> None:
+        bases = list(map(sink.base, window.blocks))
+        if len(bases) == 1:
+            sink.parts.append(range(bases[0] + self.row, bases[0] + self.row + count))
+        elif sink.listed:
+            refs = interleave(np.array(window.counts), self.row, self.row + count)
+            shifts = np.array(bases) - (np.arange(len(bases)) << ROW_BITS)
+            sink.parts.append(refs + (shifts[0] if shifts.min() == shifts.max() else shifts[refs >> ROW_BITS]))
 
-    def _load(self, blocks: list[BlockId], after: Draw) -> Window:
-        window = self._window_of(blocks, after)
-        # Rows before a failure keep their places once it is mended only if nothing is shuffled.
-        if window.failure and self._lap.info.cut.window_blocks:
-            raise from_failure(window.failure)
-        if self._saved_digest and window.digest and window.digest != self._saved_digest:
-            raise CheckpointError(
-                "the rows at the saved position are not those that were there when it was saved: a filter, or "
-                "a function that sets the number of rows, has changed. Restore it, or start the epoch afresh "
-                "with set_epoch() in place of load_state_dict()."
-            )
-        if not self._charged:
-            self._charge([counted.outcome for counted in window.blocks])
-        return window
-
-    def _window_of(self, blocks: list[BlockId], after: Draw) -> Window:
-        outcomes = self._context.ledger.outcomes(blocks)
+    def _load(self) -> Window | None:
+        context, (names, after) = self.context, self._order.draw(self._draw)
+        if not names:
+            return None
+        if self._node.stored:
+            blocks = context.ledger.blocks(names)
+            context.seen.update(dict.fromkeys(blocks))
+        else:
+            blocks = [Block(name, pb.Outcome(rows=len(self._spans.rows_of(name)))) for name in names]
+        outcomes = [block.outcome for block in blocks if block.outcome]
         failure = next((outcome.failure for outcome in outcomes if outcome.HasField("failure")), None)
-        digest = None if failure else f"{derive([(o.rows, o.digest) for o in outcomes]):016x}"
+        # Rows before a failure keep their places once it is mended only if nothing is shuffled.
+        if failure and self._node.sizes.window_blocks:
+            context.fail(from_failure(failure))
+            return None
+        if len(outcomes) < len(blocks):
+            context.blocked = True
+            return None
+        digest = None if failure else f"{derive([(each.rows, each.digest) for each in outcomes]):016x}"
+        if self._saved_digest and digest and digest != self._saved_digest:
+            context.fail(changed_survivors())
+            return None
+        if not self.row and (bad := [outcome for outcome in outcomes if outcome.skipped]):
+            self._skipped += sum(outcome.skipped for outcome in bad)
+            if not context.charge(self._skipped, bad[0].first_skipped):
+                return None
         counts = [outcome.rows for outcome in outcomes]
-        after = self._lap.settle(blocks, after, dict(zip(blocks, outcomes, strict=True)).get)
-        return Window(list(map(Counted, blocks, outcomes)), np.array(counts), sum(counts), digest, failure, after)
-
-    def _charge(self, outcomes: list[pb.Outcome]) -> None:
-        context = self._context
-        context.skipped += sum(outcome.skipped for outcome in outcomes)
-        if context.skipped > context.skip_budget:
-            example = next((outcome.first_skipped for outcome in outcomes if outcome.skipped), "")
-            raise DataServiceError(
-                f"{context.skipped} bad rows are more than skip_errors({context.skip_budget}) allows. "
-                f"Mend them or raise the budget. One of them: {example}"
-            )
+        self._window = Window(blocks, counts, sum(counts), digest, failure, self._order.settle(names, after, outcomes))
+        return self._window

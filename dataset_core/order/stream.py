@@ -1,199 +1,184 @@
-"""Stream stages: cursors that do arithmetic on the rows of other cursors."""
+"""An epoch's stream of rows: its tree of cursors, its length, and positions in it."""
 
-import itertools
-import sys
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from dataset_core.arrays.picks import Refs
-from dataset_core.order.buckets import Buckets
-from dataset_core.order.cursor import Context, Counted, Cursor, Forecast, State
+from dataset_core.errors import CheckpointError
+from dataset_core.order import windows
+from dataset_core.order.blocks import Block, BlockId, Known, Spans, State, handy_rows
+from dataset_core.order.cursor import Context, Cursor, Ledger, Sink
+from dataset_core.order.level import LevelCursor
 from dataset_core.order.mix import Mix, rows_until_first_ends
-from dataset_core.order.outline import Node
+from dataset_core.order.outline import Node, Outline, Share
 from dataset_core.order.scan import ScanCursor
+from dataset_core.order.series import Copies, Counter, Series, Slice
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive
 
-
-def build(node: Node, context: Context, copy: int, lap: int, depth: int = 0) -> Cursor:
-    """A cursor at the start of `node`'s stream."""
-    if node.op == "scan":
-        return ScanCursor(context, node.count or 0, copy, lap)
-
-    def nth(number: int) -> Cursor:  # at the same depth, so that it has the order that it has alone
-        return build(node.inputs[number], context, copy, lap, depth)
-
-    if node.op == "concat":
-        return Series(nth, len(node.inputs))
-    if node.op == "buckets":
-        return Buckets(context, nth(0), node.count or 1, derive(copy, lap, *(info.seed for info in context.scans)))
-    if node.op == "mix":
-        return Mix(context, list(map(nth, range(len(node.inputs)))), node.weights, node.until == "first")
-
-    def child(turn: int = 0) -> Cursor:
-        return build(node.inputs[0], context, copy, derive(lap, depth, turn) if turn else lap, depth + 1)
-
-    if node.op == "repeat":
-        return Series(child, node.count)
-    return Slice(child(), 0, node.count) if node.op == "take" else Slice(child(), node.count or 0, None)
+STEPS_PER_BUCKET = 32
 
 
-def known_rows(node: Node, scans: Sequence[pb.ScanInfo]) -> float | None:
-    """The stream's length, which may be infinite, if it is known without running it."""
-    if node.op == "scan":
-        info = scans[node.count or 0]
-        return sum(info.split_rows) if info.exact else None
-    if node.op in ("mix", "concat", "buckets"):
-        lengths = [rows for inner in node.read_inputs if (rows := known_rows(inner, scans)) is not None]
-        if len(lengths) < len(node.read_inputs):
-            return None
-        return sum(lengths) if node.until == "all" else rows_until_first_ends(lengths, [*filter(None, node.weights)])
-    if node.count == 0 and node.op != "skip":
-        return 0
-    rows = known_rows(node.inputs[0], scans)
-    if not rows:
-        return rows
-    if node.count is None:
-        return float("inf")
-    return {"take": min(rows, node.count), "skip": max(0, rows - node.count), "repeat": rows * node.count}[node.op]
+def pass_lap(node: Node, lap: int, turn: int) -> int:
+    return derive(lap, node.seed, turn) if turn else lap
 
 
-class Slice(Cursor):
-    """`take` and `skip`."""
+class Stream:
+    """Everything that the order depends on, but for the epoch and the blocks' counts."""
 
-    def __init__(self, inner: Cursor, start: int, stop: int | None) -> None:
-        self._inner, self._start, self._stop = inner, start, stop
-        self._row = 0
+    def __init__(self, outline: Outline, scans: Sequence[pb.ScanInfo], share: Share, copies: bool = False) -> None:
+        self.outline, self.scans, self.share, self.copies = outline, scans, share, copies
+        self.spans = functools.cache(lambda node: Spans(node, scans[node.count or 0]))
+        self._remembered: dict[tuple[Any, ...], Any] = {}
 
-    def _limit(self, count: int) -> int:
-        return count if self._stop is None else min(count, self._stop - self._row)
+    @functools.cached_property
+    def top_nodes(self) -> set[int]:
+        """Those whose blocks consumers read."""
 
-    def advance(self, count: int, sink: list[Refs] | None) -> int:
-        if self._row < self._start:
-            self._inner.advance(self._start - self._row, None)
-            self._row = self._start
-        moved = self._inner.advance(self._limit(count), sink)
-        self._row += moved
-        return moved
+        def tops(node: Node) -> set[int]:
+            return {node.number} if node.op in ("scan", "level", "passes") else set().union(*map(tops, node.inputs))
 
-    def available(self) -> int:
-        return self._limit(self._inner.available())
+        return tops(self.outline.root)
 
-    def reach(self, rows: int) -> int:
-        return self._limit(self._inner.reach(self._limit(rows)))
+    def remember(self, key: tuple[Any, ...], make: Callable[[], Any]) -> Any:
+        """For what is costly to work out and the same for every cursor in one pass."""
+        value = self._remembered[key] = self._remembered.pop(key, None) or make()
+        if len(self._remembered) > 64 + 4 * len(self.scans):
+            del self._remembered[next(iter(self._remembered))]
+        return value
 
-    def in_use(self) -> list[Counted]:
-        return self._inner.in_use()
+    def group_rows(self, node: Node) -> int:
+        """After `batch`, a group is one consumer's batch."""
+        return self.share.in_rows_of(node.inputs[0]).size if node.counts == "steps" else node.sizes.group_rows or 1
 
-    def upcoming(self) -> Iterator[Forecast]:
-        rows = float(self._row + self._inner.available())
-        for forecast in self._inner.upcoming():
-            if self._stop is not None and rows >= self._stop:
-                return
-            rows += forecast.rows
-            yield forecast
+    def cursor(self, epoch: int, state: State | None, ledger: Ledger) -> Cursor:
+        context, root = Context(self, ledger), self.outline.root
+        if not self.copies:
+            return _restored(self.build(root, context, 0, epoch), state)
+        step = self.share.in_rows_of(root).step
+        rows = min(handy_rows(max(info.row_bytes for info in self.scans)), self.estimate(root) / 16)
+        turn = max(1, int(rows) // self.share.step) * step
+        return _restored(Copies(context, lambda copy: self.build(root, context, copy, epoch), turn), state)
 
-    def state(self) -> State:
-        return {"row": self._row, "of": self._inner.state()}
+    def below(self, place: BlockId, anchor: State | None, ledger: Ledger) -> Cursor:
+        """A cursor in the input of an upper block."""
+        node, context = self.outline.nodes[place.node], Context(self, ledger)
+        if node.op == "passes":
+            return _restored(Counter(context, node.count), anchor)
+        return _restored(self.build(node.inputs[0], context, place.copy, place.lap), anchor)
 
-    def restore(self, state: State) -> None:
-        self._row = state["row"]
-        self._inner.restore(state["of"])
+    def anchor_in(self, block: Block, row: int) -> State:
+        """The state of the cursor below at an input row of this block."""
+        if row not in block.anchors:
+            cursor = self.below(block.id, block.anchor, block.known)
+            if row > block.id.part:
+                cursor.advance(row - block.id.part, Sink(listed=False))
+            block.anchors = {row: cursor.state(), **{at: s for at, s in block.anchors.items() if at == block.stop}}
+        return block.anchors[row]
 
+    def state_after(self, epoch: int, anchor: State | None, rows: int, known: Known) -> State:
+        """The state of the top cursor some rows on from an anchor."""
+        cursor = self.cursor(epoch, anchor, known)
+        if rows:
+            cursor.advance(rows, Sink(listed=False))
+        return cursor.state()
 
-class Series(Cursor):
-    """`repeat` and `concat`: one stream after another."""
+    def build(self, node: Node, context: Context, copy: int, lap: int) -> Cursor:
+        """A cursor at the start of `node`'s stream."""
+        if node.op == "scan":
+            return ScanCursor(context, node, copy, lap)
+        if node.op in ("level", "passes"):
+            return LevelCursor(context, node, copy, lap)
+        if node.op == "mix":
+            return Mix(
+                context, lambda c, i: self.build(node.inputs[i], c, copy, lap), node.weights, node.until == "first"
+            )
+        if node.op == "concat":
+            return Series(context, node, lambda i: self.build(node.inputs[i], context, copy, lap))
+        if node.op == "repeat":
+            return Series(context, node, lambda i: self.build(node.inputs[0], context, copy, pass_lap(node, lap, i)))
+        inner, unit, step = self.build(node.inputs[0], context, copy, lap), self._unit(node), self.share.step
+        if node.op == "steps":
+            return windows.Steps(inner, step, self.share.remainder)
+        if node.op == "shuffle":
+            return windows.Shuffle(inner, node.sizes.window_rows, unit, derive(node.seed, copy, lap))
+        if node.op == "buckets":
+            steps = max(1, min(STEPS_PER_BUCKET * (node.count or 1), node.sizes.window_rows // step))
+            seeds = [each.seed for each in node.walk() if each.op == "scan"]
+            return windows.Buckets(inner, steps, step, derive(copy, lap, *seeds))
+        return Slice(inner, 0, node.count, unit) if node.op == "take" else Slice(inner, node.count or 0, None, unit)
 
-    def __init__(self, child: Callable[[int], Cursor], times: int | None) -> None:
-        self._child, self._times = child, times
-        self._turn, self._inner, self._gave_rows = 0, child(0), False
+    def length(self, node: Node | None = None) -> float | None:
+        """The rows in one copy of the stream, which may be infinite, if that is known without running it."""
+        root = node or self.outline.root
+        return math.inf if root.endless else self._rows(root, exactly=True)
 
-    def advance(self, count: int, sink: list[Refs] | None) -> int:
-        moved = 0
-        while self._times != 0:
-            step = self._inner.advance(count - moved, sink)
-            moved += step
-            self._gave_rows |= step > 0
-            # An endless repeat of nothing ends, as it could never give a row.
-            if moved == count or self._turn + 1 == self._times or not (self._times or self._gave_rows):
-                break
-            self._turn += 1
-            self._inner, self._gave_rows = self._child(self._turn), False
-        return moved
+    def estimate(self, node: Node) -> float:
+        """The rows that it would have if every stage kept their number."""
+        return self._rows(node, exactly=False) or 0
 
-    def available(self) -> int:
-        return self._inner.available()
-
-    def reach(self, rows: int) -> int:
-        return self._inner.reach(rows)
-
-    def in_use(self) -> list[Counted]:
-        return self._inner.in_use()
-
-    def upcoming(self) -> Iterator[Forecast]:
-        if self._times == 0:
+    def resumed(self, node: Node, state: State | None, owed: float = 0) -> None:
+        """Makes each `mix` keep its saved weights for the rows that a stage above it is part of the way through."""
+        if state is None or not node.uses("mix") or node.op == "passes":
             return
-        yield from self._inner.upcoming()
-        for turn in range(self._turn + 1, self._times or sys.maxsize):
-            forecasts = self._child(turn).upcoming()
-            if (first := next(forecasts, None)) is None:
-                return
-            yield first
-            yield from forecasts
+        if node.op == "mix":
+            if state["weights"] != list(node.weights):
+                if owed == math.inf:
+                    raise CheckpointError(
+                        "the weights of `mix` cannot change here: the saved position lies in a window of rows that "
+                        "were filtered after it. Resume with the saved weights, or filter the inputs of `mix`."
+                    )
+                state["due_in"] = int(owed)
+        elif owed and not node.keeps_count:
+            owed = math.inf
+        elif owed < math.inf and node.op in ("level", "shuffle", "buckets"):
+            begun, size = (
+                (bool(state["within"]), self.group_rows(node))
+                if node.op == "level"
+                else (state["row"], math.prod(state["shape"]))
+            )
+            owed = (math.ceil(owed / size) + bool(begun)) * size
+        for inner, its in self._inputs(node, state):
+            self.resumed(inner, its, owed)
 
-    def state(self) -> State:
-        return {"pass": self._turn, "rows": self._gave_rows, "of": self._inner.state()}
+    def check(self, node: Node, state: State | None, ledger: Ledger) -> None:
+        """Raises what restoring any cursor of the tree would. A level restores the one below only when it must."""
+        _restored(self.build(node, Context(self, ledger), 0, 0), state)
+        for inner, its in self._inputs(node, state):
+            self.check(inner, its, ledger)
 
-    def restore(self, state: State) -> None:
-        self._turn, self._gave_rows = state["pass"], state["rows"]
-        self._inner = self._child(self._turn)
-        self._inner.restore(state["of"])
+    def _inputs(self, node: Node, state: State | None) -> list[tuple[Node, State | None]]:
+        if state is None or node.op in ("scan", "passes"):
+            return []
+        if node.op == "mix":
+            return list(zip(node.inputs, state["of"], strict=True))
+        return [(node.inputs[state["pass"] if node.op == "concat" else 0], state["of"])]
+
+    def _unit(self, node: Node) -> int:
+        return self.share.in_rows_of(node).step if node.counts == "steps" else 1
+
+    def _rows(self, node: Node, *, exactly: bool) -> float | None:
+        if node.count == 0 and node.op in ("take", "repeat", "passes"):
+            return 0
+        lengths = [rows for inner in node.read_inputs if (rows := self._rows(inner, exactly=exactly)) is not None]
+        if len(lengths) < len(node.read_inputs) or (exactly and not node.keeps_count):
+            return None
+        if node.op == "scan":
+            return self.spans(node).rows
+        if node.until == "first":
+            return rows_until_first_ends(lengths, [*filter(None, node.weights)])
+        rows, count = sum(lengths), math.inf if node.count is None else node.count * self._unit(node)
+        if node.op in ("repeat", "passes"):
+            return rows and rows * (node.count or math.inf)
+        if node.op in ("take", "skip"):
+            return min(rows, count) if node.op == "take" else max(0, rows - count)
+        if node.op == "steps" and rows < math.inf:
+            return self.share.steps_in(int(rows)) * self.share.step
+        return rows / self.share.size if node.wrapped and not node.inputs[0].wrapped else rows
 
 
-class Copies(Cursor):
-    """parallel_epochs: a copy of the stream for each worker, taking turns a window at a time.
-
-    The workers present at the start form a round; those that joined meanwhile form the next.
-    """
-
-    def __init__(self, node: Node, context: Context, epoch: int) -> None:
-        self._node, self._context, self._epoch = node, context, epoch
-        self._end = 0
-        self._turns: list[tuple[int, Cursor]] = []
-
-    def _copy(self, copy: int) -> tuple[int, Cursor]:
-        return copy, build(self._node, self._context, copy, self._epoch)
-
-    def advance(self, count: int, sink: list[Refs] | None) -> int:
-        moved = 0
-        while moved < count:
-            if not self._turns:
-                start, self._end = self._end, self._context.ledger.round_end(self._end)
-                self._turns = [self._copy(copy) for copy in range(start, self._end)]
-                if not self._turns:
-                    break
-            cursor = self._turns[0][1]
-            step = cursor.advance(min(count - moved, max(1, cursor.available())), sink)
-            moved += step
-            if not cursor.available():
-                finished = self._turns.pop(0)
-                self._turns += [finished] if step else []
-        return moved
-
-    def available(self) -> int:
-        return self._turns[0][1].available() if self._turns else 0
-
-    def in_use(self) -> list[Counted]:
-        return [counted for _, cursor in self._turns for counted in cursor.in_use()]
-
-    def upcoming(self) -> Iterator[Forecast]:
-        for forecasts in itertools.zip_longest(*(cursor.upcoming() for _, cursor in self._turns)):
-            yield from filter(None, forecasts)
-
-    def state(self) -> State:
-        return {"end": self._end, "copies": [[copy, cursor.state()] for copy, cursor in self._turns]}
-
-    def restore(self, state: State) -> None:
-        self._end = state["end"]
-        self._turns = [self._copy(copy) for copy, _ in state["copies"]]
-        for (_, cursor), (_, inner) in zip(self._turns, state["copies"], strict=True):
-            cursor.restore(inner)
+def _restored(cursor: Cursor, state: State | None) -> Cursor:
+    if state is not None:
+        cursor.restore(state)
+    return cursor

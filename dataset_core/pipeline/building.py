@@ -1,5 +1,6 @@
 """Building pipelines. Each method checks its arguments and the order of stages, and returns a new one."""
 
+import functools
 import numbers
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -10,9 +11,10 @@ import pyarrow as pa
 from dataset_core import checks
 from dataset_core.compute import local
 from dataset_core.compute.batches import BATCH_FORMATS, Batch
-from dataset_core.order.buckets import MOST_BUCKETS
-from dataset_core.order.outline import Batching, Bucketing, Node, Outline
-from dataset_core.plan.plan import Plan, Scan
+from dataset_core.order.outline import Batching, Bucketing
+from dataset_core.order.windows import MOST_BUCKETS
+from dataset_core.plan.levels import outline_of
+from dataset_core.plan.plan import Plan, Written
 from dataset_core.seeds import derive
 from dataset_core.sources.base import Source
 from dataset_core.stages.base import Stage
@@ -22,6 +24,7 @@ from dataset_core.stages.functions import Filter, FlatMap, Map, MapBatches, is_c
 from dataset_core.stages.images import CHANNELS, DecodeImage, Framing
 from dataset_core.stages.packing import METHODS, Pack
 from dataset_core.stages.sequences import Padding, checked_padding
+from dataset_core.stages.steps import MapStep
 
 Function = Callable[..., Any]
 Declared: TypeAlias = Mapping[str, pa.DataType] | pa.Schema | None
@@ -41,7 +44,7 @@ class Pipeline:
     def from_source(cls, source: Source) -> "Pipeline":
         if not isinstance(source, Source):
             raise TypeError(f"expected a Source, got {type(source).__name__}")
-        return cls(Plan((Scan(source),), Outline(Node("scan", 0))))
+        return cls(Plan(Written("source", source=source)))
 
     def select(self, columns: str | Iterable[str], *more: str) -> "Pipeline":
         """Keeps these columns, in this order."""
@@ -51,7 +54,10 @@ class Pipeline:
         return self._then(Select(names))
 
     def map(self, function: Function, *, schema: Declared = None) -> "Pipeline":
-        """Replaces each row, a dict, with `function(row)`. `schema` declares some columns' Arrow types."""
+        """Replaces each row, a dict, with `function(row)`. `schema` declares some columns' Arrow types.
+
+        After `batch`, it replaces each consumer's batch, and may return arrays of any shape.
+        """
         return self._then(Map(_checked(function), _declared(schema)))
 
     def map_batches(
@@ -65,8 +71,7 @@ class Pipeline:
         """Replaces groups of up to `batch_size` rows with `function(batch)`, which may have any length."""
         arrow = checks.choice("batch_format", batch_format, BATCH_FORMATS) == "arrow"
         size = None if batch_size is None else checks.integer("batch_size", batch_size, 1)
-        same_rows = self.plan.outline.root.uses("take", "skip", "mix") and self._narrowed() is None
-        return self._then(MapBatches(_checked(function), _declared(schema), size, arrow, same_rows))
+        return self._then(MapBatches(_checked(function), _declared(schema), size, arrow))
 
     def filter(self, function: Function) -> "Pipeline":
         """Keeps the rows for which `function(row)` is true."""
@@ -129,16 +134,14 @@ class Pipeline:
         if limits != sorted(set(limits)) or not 0 < len(limits) <= MOST_BUCKETS:
             raise ValueError(f"lengths must be 1 to {MOST_BUCKETS} rising numbers, got {limits}")
         bucketing = Bucketing(_columns(columns), tuple(limits), checked_padding(pad))
-        sorted_blocks = self._then(Bucket(bucketing, bool(truncate)))
-        root = Node("buckets", len(limits), (sorted_blocks.plan.outline.root,))
-        return sorted_blocks._outline(root=root, bucketing=bucketing)
+        return self._then(Bucket(bucketing, bool(truncate)))._call("buckets", len(limits))._with(bucketing=bucketing)
 
     def split(self, fraction: float, *, key: str, seed: int = 0) -> tuple["Pipeline", "Pipeline"]:
         """About `fraction` of the rows, and the rest. Rows with equal `key` stay together in every epoch."""
         if not isinstance(fraction, numbers.Real) or not 0 < fraction < 1:
             raise ValueError(f"fraction must lie between 0 and 1, got {fraction!r}")
         # Without its own salt, a second split on the same key would repeat the first.
-        earlier = max(sum(isinstance(stage, HashFilter) for stage in scan.stages) for scan in self.plan.scans)
+        earlier = _splits_in(self.plan.root)
         side = HashFilter(checks.text("key", key), float(fraction), derive(checks.integer("seed", seed), earlier), True)
         return self._then(side), self._then(replace(side, below=False))
 
@@ -148,37 +151,38 @@ class Pipeline:
         return self._then(Shuffle(checks.integer("seed", seed), window))
 
     def take(self, count: int) -> "Pipeline":
-        """The first `count` rows of the whole stream."""
-        return self._stream("take", checks.integer("count", count))
+        """The first `count` rows of the whole stream; after `batch`, steps."""
+        return self._call("take", checks.integer("count", count))
 
     def skip(self, count: int) -> "Pipeline":
-        """All but the first `count` rows of the whole stream."""
-        return self._stream("skip", checks.integer("count", count))
+        """All but the first `count` rows of the whole stream; after `batch`, steps."""
+        return self._call("skip", checks.integer("count", count))
 
     def repeat(self, count: int | None = None) -> "Pipeline":
         """`count` passes, or endless ones, each with its own shuffle and random draws."""
-        return self._stream("repeat", None if count is None else checks.integer("count", count))
+        return self._call("repeat", None if count is None else checks.integer("count", count))
 
     def skip_errors(self, budget: int) -> "Pipeline":
         """Drops up to `budget` rows an epoch on which any function raises; one more is an error."""
-        return self._outline(skip_budget=checks.integer("budget", budget))
+        return self._with(skip_budget=checks.integer("budget", budget))
 
     def batch(self, n: int | None = None, remainder: str = "keep", *, global_size: int | None = None) -> "Pipeline":
         """Batches of `n` rows for each consumer, or of `global_size` for all together.
 
         The last, short batch is kept, dropped, or padded; "pad" adds a boolean column `_valid`.
         """
-        self._refuse_after_batch("batch")
+        if self.plan.batching:
+            raise ValueError("`batch` cannot follow `batch`, as it would change the number of steps. Keep one of them.")
         if (n is None) == (global_size is None):
             raise ValueError(f"batch takes either n or global_size, got n={n} and global_size={global_size}")
         size = checks.integer("global_size", global_size, 1) if n is None else checks.integer("n", n, 1)
         rule = checks.choice("remainder", remainder, ("keep", "drop", "pad"))
-        return self._outline(batching=Batching(size, n is None, rule))
+        return self._call("batch")._with(batching=Batching(size, n is None, rule))
 
     @property
     def files(self) -> list[str]:
         """The files that the paths name now. Read this list to pin a folder that grows."""
-        return sorted(file for scan in self.plan.scans for file in scan.source.files())
+        return sorted(file for source in self.plan.sources for file in source.files())
 
     def iterate(self, *, epoch: int = 0, batch_format: str = "numpy") -> Generator[Batch, None, None]:
         """Runs in this process, giving the batches that the service gives in that epoch."""
@@ -188,84 +192,57 @@ class Pipeline:
     def __iter__(self) -> Iterator[Batch]:
         return self.iterate()
 
+    @property
+    def _endless(self) -> bool:
+        return outline_of(self.plan).root.endless
+
     def __repr__(self) -> str:
-        batching = self.plan.outline.batching
-        return f"<Pipeline {self.plan.structure}{f'.{batching}' if batching else ''}>"
+        return f"<Pipeline {self.plan.root.spelled(str(self.plan.batching))}>"
 
-    def _outline(self, **changes: Any) -> "Pipeline":
-        return Pipeline(replace(self.plan, outline=replace(self.plan.outline, **changes)))
+    def _with(self, **changes: Any) -> "Pipeline":
+        return Pipeline(replace(self.plan, **changes))
 
-    def _refuse_after_batch(self, name: str) -> None:
-        if self.plan.outline.batching:
-            advice = {
-                "batch": "Keep one of them",
-                "map": "Write `.map_batches(f).batch(n)` for a function of many rows, or `.map(f).batch(n)`",
-                "take": "Write `.take(k * n).batch(n)` for k batches",
-                "skip": "Write `.skip(k * n).batch(n)` for k batches",
-            }.get(name, f"Write `.{name}(...).batch(n)`")
-            raise ValueError(f"`{name}` cannot follow `batch`, which comes last. {advice}.")
-        if self.plan.outline.bucketing and name not in ("batch", "take", "skip"):
-            raise ValueError(f"`{name}` cannot follow `bucket_by_length`. Write `.{name}(...).bucket_by_length(...)`.")
-
-    def _stream(self, op: str, count: int | None) -> "Pipeline":
-        self._refuse_after_batch(op)
-        result = self._outline(root=Node(op, count, (self.plan.outline.root,)))
-        # With a function before it, a narrower source would cut other blocks and change its random draws.
-        plain = all(isinstance(stage, Select) for stage in self.plan.scans[0].stages)
-        return (plain and result._narrowed()) or result
-
-    def _narrowed(self) -> "Pipeline | None":
-        """The same rows with the innermost `take` and `skip` moved into the source, if all can be."""
-        scan, *others = self.plan.scans
-        if others or not scan.source.counted or not all(stage.keeps_count for stage in scan.stages):
-            return None
-
-        def absorb(node: Node) -> tuple[Node, Scan]:
-            if node.op == "scan":
-                return node, scan
-            inner, rows = absorb(node.inputs[0])
-            if inner.op != "scan" or node.op not in ("take", "skip"):
-                return replace(node, inputs=(inner,)), rows
-            edge = rows.start + (node.count or 0)
-            edge = edge if rows.stop is None else min(edge, rows.stop)
-            return inner, replace(rows, stop=edge) if node.op == "take" else replace(rows, start=edge)
-
-        root, narrow = absorb(self.plan.outline.root)
-        return None if root.uses("take", "skip") else Pipeline(Plan((narrow,), replace(self.plan.outline, root=root)))
+    def _call(self, op: str, count: int | None = None, stage: Stage | None = None) -> "Pipeline":
+        name = stage.structure.partition("(")[0] if stage else op
+        if self.plan.bucketing and not self.plan.batching and op not in ("batch", "take", "skip"):
+            raise ValueError(
+                f"`{name}` cannot come between `bucket_by_length` and the `batch` that it sorts rows for. "
+                f"Write `.{name}(...).bucket_by_length(...)`."
+            )
+        return self._with(root=Written(op, (self.plan.root,), stage=stage, count=count))
 
     def _then(self, stage: Stage) -> "Pipeline":
-        """Adds a block stage, moving it ahead of the stream stages where the result is the same."""
-        name = stage.structure.partition("(")[0]
-        self._refuse_after_batch(name)
-        if self.plan.outline.root.uses("mix") and not (stage.keeps_count or isinstance(stage, Bucket)):
+        batching, name = self.plan.batching, stage.structure.partition("(")[0]
+        if batching is None or isinstance(stage, Shuffle):
+            return self._call("stage", stage=stage)
+        if isinstance(stage, Map | MapBatches):
+            return self._call("stage", stage=MapStep(stage))
+        if not stage.keeps_count or isinstance(stage, Bucket):
             raise ValueError(
-                f"`{name}` cannot follow `mix`, whose weights are shares of the rows that it is given. "
-                f"Write `mix([a.{name}(...), b.{name}(...)])`."
+                f"`{name}` cannot follow `batch`, as it would change the number of steps, which all consumers must "
+                f"agree on. Write `.{name}(...).batch(n)`."
             )
-        base: Pipeline | None = self
-        if self.plan.outline.root.uses("take", "skip") and not stage.keeps_count:
-            base = self._narrowed()
-        if base is None:
-            counts_known = all(scan.source.counted for scan in self.plan.scans)
-            otherwise = ", or put `take` and `skip` straight after the source" if counts_known else ""
-            raise ValueError(
-                f"`{name}` cannot follow this `take` or `skip`, which counts rows across all workers. Write "
-                f"`.{name}(...).take(n)`{otherwise}."
-            )
-        if isinstance(stage, Shuffle) and base.plan.outline.root.op != "scan":
-            op = base.plan.outline.root.op
-            raise ValueError(f"`shuffle` cannot follow `{op}`. Write `.shuffle(...)` before `{op}`.")
-        counted = base.plan.outline.root.scans_under("take", "skip")
-        scans = tuple(_extended(scan, stage, number in counted) for number, scan in enumerate(base.plan.scans))
-        return Pipeline(replace(base.plan, scans=scans))
+        remade = self.plan.bucketing or any(isinstance(each, MapStep) for each in self.plan.stages)
+        if isinstance(stage, Select) and (remade or batching.remainder == "pad"):
+            return self.map(functools.partial(_selected, stage.columns))
+        if remade:
+            raise ValueError(f"`{name}` works on rows, and these batches are no longer rows. Write it before `batch`.")
+        return self._with(root=_before_batch(self.plan.root, stage))
 
 
-def _extended(scan: Scan, stage: Stage, after_take: bool) -> Scan:
-    """A stage written after `take` or `skip` must not change which rows they pick."""
-    depends_on_cut = any(each.code for each in scan.stages) or (scan.shuffles and not scan.fully_permuted)
-    if after_take and depends_on_cut and scan.cut_by is None:
-        scan = replace(scan, cut_by=len(scan.stages))
-    return replace(scan, stages=(*scan.stages, stage))
+def _before_batch(written: Written, stage: Stage) -> Written:
+    """A stage that keeps each row in place gives the same batches there."""
+    below = written.inputs[0]
+    below = Written("stage", (below,), stage=stage) if written.op == "batch" else _before_batch(below, stage)
+    return replace(written, inputs=(below,))
+
+
+def _selected(columns: tuple[str, ...], batch: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: batch[name] for name in columns}
+
+
+def _splits_in(written: Written) -> int:
+    return isinstance(written.stage, HashFilter) + max(map(_splits_in, written.inputs), default=0)
 
 
 def _columns(columns: str | Iterable[str]) -> tuple[str, ...]:

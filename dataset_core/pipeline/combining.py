@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from dataset_core import checks
-from dataset_core.order.outline import Node, Outline
 from dataset_core.pipeline.building import Pipeline
-from dataset_core.plan.plan import Plan, Scan
+from dataset_core.plan.plan import Plan, Written
 
 __all__ = ["concat", "mix"]
 
@@ -19,12 +18,12 @@ def concat(pipelines: Pipeline | Iterable[Pipeline], *more: Pipeline) -> Pipelin
     """The rows of each pipeline, one after the other. They must have the same columns."""
     inputs = _inputs("concat", [pipelines, *more] if isinstance(pipelines, Pipeline) or more else pipelines)
     for number, pipeline in enumerate(inputs[:-1]):
-        if pipeline.plan.outline.root.endless:
+        if pipeline._endless:
             raise ValueError(
                 f"input {number} of `concat` is endless, so the next would never be read. "
                 "Give it a `take`, or write `concat(...).repeat()`."
             )
-    return _combined(Node("concat"), inputs)
+    return _combined(Written("concat"), inputs)
 
 
 def mix(pipelines: Iterable[Pipeline], weights: Iterable[float] | None = None, *, until: str = "all") -> Pipeline:
@@ -35,7 +34,7 @@ def mix(pipelines: Iterable[Pipeline], weights: Iterable[float] | None = None, *
     """
     inputs = _inputs("mix", pipelines)
     shares = _shares([1] * len(inputs) if weights is None else weights, len(inputs))
-    return _combined(Node("mix", weights=shares, until=checks.choice("until", until, ("all", "first"))), inputs)
+    return _combined(Written("mix", weights=shares, until=checks.choice("until", until, ("all", "first"))), inputs)
 
 
 def _inputs(name: str, pipelines: object) -> list[Pipeline]:
@@ -47,7 +46,7 @@ def _inputs(name: str, pipelines: object) -> list[Pipeline]:
     for number, pipeline in enumerate(inputs):
         if not isinstance(pipeline, Pipeline):
             raise TypeError(f"input {number} of `{name}` must be a pipeline, got {pipeline!r}")
-        if last := pipeline.plan.outline.closed_by:
+        if last := "batch" if pipeline.plan.batching else "bucket_by_length" if pipeline.plan.bucketing else None:
             raise ValueError(f"input {number} of `{name}` has a `{last}`. Write `{name}([...]).{last}(...)`.")
     return inputs
 
@@ -68,18 +67,8 @@ def _shares(weights: object, count: int) -> tuple[float, ...]:
     return tuple(float(f"{value / total:.12g}") for value in values)
 
 
-def _combined(node: Node, inputs: list[Pipeline]) -> Pipeline:
+def _combined(call: Written, inputs: list[Pipeline]) -> Pipeline:
     if len(inputs) == 1:
         return inputs[0]
-    scans: list[Scan] = []
-    roots = []
-    for pipeline in inputs:
-        root, first = pipeline.plan.outline.root, len(scans)
-        counted = root.scans_under("take", "skip")  # other draws could change the rows that these pick
-        scans += (
-            scan if number in counted else replace(scan, salt=first + number)
-            for number, scan in enumerate(pipeline.plan.scans)
-        )
-        roots.append(root.renumbered(first))
-    budget = sum(pipeline.plan.outline.skip_budget for pipeline in inputs)
-    return Pipeline(Plan(tuple(scans), Outline(replace(node, inputs=tuple(roots)), skip_budget=budget)))
+    root = replace(call, inputs=tuple(pipeline.plan.root for pipeline in inputs))
+    return Pipeline(Plan(root, skip_budget=sum(pipeline.plan.skip_budget for pipeline in inputs)))

@@ -4,13 +4,30 @@ import importlib
 import io
 import pickle
 import pkgutil
+import types
 from typing import Any
 
 import dataset_core
 
+#: The classes that releases before 0.3 stored a plan and its listing in.
+_GONE = {
+    ("dataset_core.plan", "Plan"),
+    ("dataset_core.plan", "Scan"),
+    ("dataset_core.outline", "Outline"),
+    ("dataset_core.outline", "Node"),
+    ("dataset_core.execution.describe", "Prepared"),
+    ("dataset_core.execution.describe", "Span"),
+}
+
+
+class Remnant(types.SimpleNamespace):
+    """The fields of an object whose class is gone."""
+
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in _GONE:
+            return Remnant
         try:
             return super().find_class(module, name)
         except (ImportError, AttributeError):

@@ -1,5 +1,6 @@
 """Sending a plan, with its code, to workers."""
 
+import hashlib
 import importlib.machinery
 import io
 import marshal
@@ -15,7 +16,8 @@ from dataset_core import limits
 from dataset_core.code_digest import OUR_PACKAGES, code_digest, is_own_file
 from dataset_core.errors import LimitError, ShippingError
 from dataset_core.plan import pickles
-from dataset_core.plan.plan import Plan
+from dataset_core.plan.levels import outline_of
+from dataset_core.plan.plan import Plan, Written
 from dataset_core.protos import service_pb2 as pb
 
 PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -33,14 +35,16 @@ def pack(plan: Plan) -> pb.Dataset:
             f"the pipeline, with the data that it holds, is {len(payload):,} bytes; the limit on a plan is "
             f"{limits.PLAN_BYTES:,}. Write the data to files and read those."
         )
-    stages = [stage for scan in plan.scans for stage in scan.stages if stage.code]
+    stages = [stage for stage in plan.stages if stage.code]
+    sources = tuple(each for each in plan.root.walk() if each.source)
     dataset = pb.Dataset(
         uid=uuid.uuid4().hex,
         python_version=PYTHON_VERSION,
         plan=payload,
-        outline=plan.outline.to_json(),
+        outline=outline_of(plan).to_json(),
         structure=plan.structure,
         code=[f"{stage.label} {code_digest(stage)}" for stage in stages],
+        sources=hashlib.sha256(_dumps(Plan(Written("concat", sources)))).hexdigest(),
     )
     originals[dataset.uid] = plan
     return dataset
@@ -108,7 +112,7 @@ def _dumps(plan: Plan) -> bytes:
 
 
 def _culprit(plan: Plan) -> str:
-    for stage in (stage for scan in plan.scans for stage in scan.stages):
+    for stage in plan.stages:
         try:
             cloudpickle.dumps(stage)
         except Exception:

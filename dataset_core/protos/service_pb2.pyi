@@ -99,6 +99,8 @@ class Dataset(google.protobuf.message.Message):
     CODE_FIELD_NUMBER: builtins.int
     DESCRIPTION_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    SOURCES_FIELD_NUMBER: builtins.int
+    OPENING_FIELD_NUMBER: builtins.int
     uid: builtins.str
     """new for each registration"""
     id: builtins.str
@@ -107,8 +109,10 @@ class Dataset(google.protobuf.message.Message):
     plan: builtins.bytes
     """pickled; only executors open it"""
     outline: builtins.str
-    """JSON: the stream stages and the batching"""
+    """JSON, without the sizes that describing settles"""
     structure: builtins.str
+    sources: builtins.str
+    """a digest of their arguments"""
     @property
     def code(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """"<stage> <digest>" for each user function"""
@@ -117,6 +121,10 @@ class Dataset(google.protobuf.message.Message):
     def description(self) -> global___Description: ...
     @property
     def failure(self) -> global___Failure: ...
+    @property
+    def opening(self) -> global___Open:
+        """the job that it is registered for, whose workers describe it"""
+
     def __init__(
         self,
         *,
@@ -129,9 +137,11 @@ class Dataset(google.protobuf.message.Message):
         code: collections.abc.Iterable[builtins.str] | None = ...,
         description: global___Description | None = ...,
         failure: global___Failure | None = ...,
+        sources: builtins.str = ...,
+        opening: global___Open | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["description", b"description", "failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "description", b"description", "failure", b"failure", "id", b"id", "outline", b"outline", "plan", b"plan", "python_version", b"python_version", "structure", b"structure", "uid", b"uid"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["description", b"description", "failure", b"failure", "opening", b"opening"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "description", b"description", "failure", b"failure", "id", b"id", "opening", b"opening", "outline", b"outline", "plan", b"plan", "python_version", b"python_version", "sources", b"sources", "structure", b"structure", "uid", b"uid"]) -> None: ...
 
 global___Dataset = Dataset
 
@@ -144,10 +154,23 @@ class Description(google.protobuf.message.Message):
     SCHEMA_FIELD_NUMBER: builtins.int
     SCANS_FIELD_NUMBER: builtins.int
     PREPARED_FIELD_NUMBER: builtins.int
+    OUTLINE_FIELD_NUMBER: builtins.int
+    STRUCTURE_FIELD_NUMBER: builtins.int
+    OLD_OUTLINE_FIELD_NUMBER: builtins.int
+    OLD_STRUCTURE_FIELD_NUMBER: builtins.int
+    FILLER_FIELD_NUMBER: builtins.int
     schema: builtins.bytes
     """Arrow IPC"""
     prepared: builtins.bytes
     """pickled; only executors open it"""
+    outline: builtins.str
+    """JSON, with its sizes. Empty if a release before 0.3 described it"""
+    structure: builtins.str
+    old_outline: builtins.str
+    """the pipeline as checkpoints of formats 1 and 2 mean it, if they can"""
+    old_structure: builtins.str
+    filler: builtins.bytes
+    """Arrow IPC: the row that fills up the last step"""
     @property
     def scans(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ScanInfo]: ...
     def __init__(
@@ -156,40 +179,39 @@ class Description(google.protobuf.message.Message):
         schema: builtins.bytes = ...,
         scans: collections.abc.Iterable[global___ScanInfo] | None = ...,
         prepared: builtins.bytes = ...,
+        outline: builtins.str = ...,
+        structure: builtins.str = ...,
+        old_outline: builtins.str = ...,
+        old_structure: builtins.str = ...,
+        filler: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["prepared", b"prepared", "scans", b"scans", "schema", b"schema"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["filler", b"filler", "old_outline", b"old_outline", "old_structure", b"old_structure", "outline", b"outline", "prepared", b"prepared", "scans", b"scans", "schema", b"schema", "structure", b"structure"]) -> None: ...
 
 global___Description = Description
 
 @typing.final
 class ScanInfo(google.protobuf.message.Message):
-    """One source with its block stages."""
+    """One source."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SPLIT_ROWS_FIELD_NUMBER: builtins.int
     SPLIT_FILES_FIELD_NUMBER: builtins.int
     COUNTED_FIELD_NUMBER: builtins.int
-    EXACT_FIELD_NUMBER: builtins.int
     ROW_BYTES_FIELD_NUMBER: builtins.int
-    EXPANSION_FIELD_NUMBER: builtins.int
-    SEED_FIELD_NUMBER: builtins.int
     FINGERPRINT_FIELD_NUMBER: builtins.int
     SUMMARY_FIELD_NUMBER: builtins.int
-    STAGES_FIELD_NUMBER: builtins.int
     CUT_FIELD_NUMBER: builtins.int
     SINGLE_READER_FIELD_NUMBER: builtins.int
+    SPLIT_BYTES_FIELD_NUMBER: builtins.int
+    CONTENTS_FIELD_NUMBER: builtins.int
     counted: builtins.bool
-    exact: builtins.bool
-    """counted, and each input row gives one output row"""
     row_bytes: builtins.float
-    expansion: builtins.float
-    """output rows for each input row, filters aside"""
-    seed: builtins.int
     fingerprint: builtins.str
     summary: builtins.str
     single_reader: builtins.bool
     """a split must not be read by two executors side by side"""
+    contents: builtins.str
     @property
     def split_rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """estimates unless `counted`"""
@@ -199,32 +221,34 @@ class ScanInfo(google.protobuf.message.Message):
         """each split's file, by number; empty without files"""
 
     @property
-    def stages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
-    @property
     def cut(self) -> global___Cut: ...
+    @property
+    def split_bytes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """by the files' metadata; empty if it does not say"""
+
     def __init__(
         self,
         *,
         split_rows: collections.abc.Iterable[builtins.int] | None = ...,
         split_files: collections.abc.Iterable[builtins.int] | None = ...,
         counted: builtins.bool = ...,
-        exact: builtins.bool = ...,
         row_bytes: builtins.float = ...,
-        expansion: builtins.float = ...,
-        seed: builtins.int = ...,
         fingerprint: builtins.str = ...,
         summary: builtins.str = ...,
-        stages: collections.abc.Iterable[builtins.str] | None = ...,
         cut: global___Cut | None = ...,
         single_reader: builtins.bool = ...,
+        split_bytes: collections.abc.Iterable[builtins.int] | None = ...,
+        contents: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cut", b"cut"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["counted", b"counted", "cut", b"cut", "exact", b"exact", "expansion", b"expansion", "fingerprint", b"fingerprint", "row_bytes", b"row_bytes", "seed", b"seed", "single_reader", b"single_reader", "split_files", b"split_files", "split_rows", b"split_rows", "stages", b"stages", "summary", b"summary"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["contents", b"contents", "counted", b"counted", "cut", b"cut", "fingerprint", b"fingerprint", "row_bytes", b"row_bytes", "single_reader", b"single_reader", "split_bytes", b"split_bytes", "split_files", b"split_files", "split_rows", b"split_rows", "summary", b"summary"]) -> None: ...
 
 global___ScanInfo = ScanInfo
 
 @typing.final
 class Cut(google.protobuf.message.Message):
+    """The order's parameters in a dataset that was registered with a release before 0.3."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     BLOCK_ROWS_FIELD_NUMBER: builtins.int
@@ -235,14 +259,10 @@ class Cut(google.protobuf.message.Message):
     RUN_BLOCKS_FIELD_NUMBER: builtins.int
     block_rows: builtins.int
     window_blocks: builtins.int
-    """0 when blocks stay in source order"""
     open_splits: builtins.int
     sequential: builtins.bool
-    """a split's blocks are read in turn; else each on its own, from all over the split"""
     bundle: builtins.int
-    """if not 0, this many uncounted splits are read as one, and blocks are numbered accordingly"""
     run_blocks: builtins.int
-    """if not 0 and not sequential, this many of a split's blocks come from one reading of it"""
     def __init__(
         self,
         *,
@@ -347,12 +367,14 @@ class Open(google.protobuf.message.Message):
     SETTINGS_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
     JOB_UID_FIELD_NUMBER: builtins.int
+    BATCH_ROWS_FIELD_NUMBER: builtins.int
     client: builtins.str
     dataset_uid: builtins.str
     job_name: builtins.str
     host: builtins.str
     job_uid: builtins.str
     """set when reconnecting"""
+    batch_rows: builtins.int
     @property
     def settings(self) -> global___JobSettings: ...
     def __init__(
@@ -364,9 +386,10 @@ class Open(google.protobuf.message.Message):
         settings: global___JobSettings | None = ...,
         host: builtins.str = ...,
         job_uid: builtins.str = ...,
+        batch_rows: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["client", b"client", "dataset_uid", b"dataset_uid", "host", b"host", "job_name", b"job_name", "job_uid", b"job_uid", "settings", b"settings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batch_rows", b"batch_rows", "client", b"client", "dataset_uid", b"dataset_uid", "host", b"host", "job_name", b"job_name", "job_uid", b"job_uid", "settings", b"settings"]) -> None: ...
 
 global___Open = Open
 
@@ -400,9 +423,61 @@ global___ClientMessage = ClientMessage
 
 @typing.final
 class Demand(google.protobuf.message.Message):
-    """What one iterator needs. Its wanted blocks are told as changes, and the rest replaces the last demand.
-    Sending one twice in a row is harmless.
-    """
+    """Where one iterator is. Each replaces the last, so sending one twice is harmless."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    READER_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
+    SERIAL_FIELD_NUMBER: builtins.int
+    ROW_FIELD_NUMBER: builtins.int
+    UNREACHABLE_FIELD_NUMBER: builtins.int
+    CLOSED_FIELD_NUMBER: builtins.int
+    LEASE_FIELD_NUMBER: builtins.int
+    STATS_FIELD_NUMBER: builtins.int
+    reader: builtins.int
+    epoch: builtins.int
+    turn: builtins.int
+    """a new one takes back all that it was told and has not fetched"""
+    serial: builtins.int
+    """it has fetched the leases before this one,"""
+    row: builtins.int
+    """and the rows before this one"""
+    closed: builtins.bool
+    @property
+    def start(self) -> global___Start:
+        """in the first demand of each turn, and of each connection"""
+
+    @property
+    def unreachable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def lease(self) -> global___LeaseRequest: ...
+    @property
+    def stats(self) -> global___ReaderStats: ...
+    def __init__(
+        self,
+        *,
+        reader: builtins.int = ...,
+        epoch: builtins.int = ...,
+        start: global___Start | None = ...,
+        turn: builtins.int = ...,
+        serial: builtins.int = ...,
+        row: builtins.int = ...,
+        unreachable: collections.abc.Iterable[builtins.str] | None = ...,
+        closed: builtins.bool = ...,
+        lease: global___LeaseRequest | None = ...,
+        stats: global___ReaderStats | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["lease", b"lease", "start", b"start", "stats", b"stats"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["closed", b"closed", "epoch", b"epoch", "lease", b"lease", "reader", b"reader", "row", b"row", "serial", b"serial", "start", b"start", "stats", b"stats", "turn", b"turn", "unreachable", b"unreachable"]) -> None: ...
+
+global___Demand = Demand
+
+@typing.final
+class Start(google.protobuf.message.Message):
+    """All that a dispatcher needs in order to walk an iterator's stream."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -422,77 +497,44 @@ class Demand(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    READER_FIELD_NUMBER: builtins.int
-    EPOCH_FIELD_NUMBER: builtins.int
-    CUTS_FIELD_NUMBER: builtins.int
-    WANTED_FIELD_NUMBER: builtins.int
-    RELEASED_FIELD_NUMBER: builtins.int
-    WHOLE_FIELD_NUMBER: builtins.int
-    IN_USE_FIELD_NUMBER: builtins.int
-    AWAITED_FIELD_NUMBER: builtins.int
-    UNREACHABLE_FIELD_NUMBER: builtins.int
-    CLOSED_FIELD_NUMBER: builtins.int
-    LEASE_FIELD_NUMBER: builtins.int
+    OUTLINE_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    REMAINDER_FIELD_NUMBER: builtins.int
+    INDEX_FIELD_NUMBER: builtins.int
+    CONSUMERS_FIELD_NUMBER: builtins.int
+    ANCHOR_FIELD_NUMBER: builtins.int
+    ORIGIN_FIELD_NUMBER: builtins.int
     ROUNDS_FIELD_NUMBER: builtins.int
-    ROUND_WANTED_FIELD_NUMBER: builtins.int
-    STATS_FIELD_NUMBER: builtins.int
-    reader: builtins.int
-    epoch: builtins.int
-    whole: builtins.bool
-    """`wanted` is all that it wants, and it has to be told of them all"""
-    closed: builtins.bool
-    round_wanted: builtins.int
+    outline: builtins.str
+    size: builtins.int
+    """of this consumer's batch"""
+    remainder: builtins.str
+    index: builtins.int
+    consumers: builtins.int
+    origin: builtins.int
+    """the same for iterators that began at the same saved position"""
     @property
-    def cuts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Cut]: ...
-    @property
-    def wanted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """keys of the blocks that it now wants too, soonest first"""
-
-    @property
-    def released(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """and of those that it wants no more"""
-
-    @property
-    def in_use(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """the wanted blocks that it is reading or awaits"""
-
-    @property
-    def awaited(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """those that hold it up"""
-
-    @property
-    def unreachable(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
-    @property
-    def lease(self) -> global___LeaseRequest: ...
+    def anchor(self) -> global___Anchor: ...
     @property
     def rounds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]:
         """parallel_epochs: first copy -> end, as far as known"""
 
-    @property
-    def stats(self) -> global___ReaderStats: ...
     def __init__(
         self,
         *,
-        reader: builtins.int = ...,
-        epoch: builtins.int = ...,
-        cuts: collections.abc.Iterable[global___Cut] | None = ...,
-        wanted: collections.abc.Iterable[builtins.bytes] | None = ...,
-        released: collections.abc.Iterable[builtins.bytes] | None = ...,
-        whole: builtins.bool = ...,
-        in_use: collections.abc.Iterable[builtins.bytes] | None = ...,
-        awaited: collections.abc.Iterable[builtins.bytes] | None = ...,
-        unreachable: collections.abc.Iterable[builtins.str] | None = ...,
-        closed: builtins.bool = ...,
-        lease: global___LeaseRequest | None = ...,
+        outline: builtins.str = ...,
+        size: builtins.int = ...,
+        remainder: builtins.str = ...,
+        index: builtins.int = ...,
+        consumers: builtins.int = ...,
+        anchor: global___Anchor | None = ...,
+        origin: builtins.int = ...,
         rounds: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
-        round_wanted: builtins.int | None = ...,
-        stats: global___ReaderStats | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_round_wanted", b"_round_wanted", "lease", b"lease", "round_wanted", b"round_wanted", "stats", b"stats"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_round_wanted", b"_round_wanted", "awaited", b"awaited", "closed", b"closed", "cuts", b"cuts", "epoch", b"epoch", "in_use", b"in_use", "lease", b"lease", "reader", b"reader", "released", b"released", "round_wanted", b"round_wanted", "rounds", b"rounds", "stats", b"stats", "unreachable", b"unreachable", "wanted", b"wanted", "whole", b"whole"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_round_wanted", b"_round_wanted"]) -> typing.Literal["round_wanted"] | None: ...
+    def HasField(self, field_name: typing.Literal["anchor", b"anchor"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "consumers", b"consumers", "index", b"index", "origin", b"origin", "outline", b"outline", "remainder", b"remainder", "rounds", b"rounds", "size", b"size"]) -> None: ...
 
-global___Demand = Demand
+global___Start = Start
 
 @typing.final
 class ReaderStats(google.protobuf.message.Message):
@@ -556,9 +598,7 @@ class LeaseRequest(google.protobuf.message.Message):
     SERIAL_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
     DONE_SERIAL_FIELD_NUMBER: builtins.int
-    DONE_ROWS_FIELD_NUMBER: builtins.int
-    ANCHOR_FIELD_NUMBER: builtins.int
-    END_FIELD_NUMBER: builtins.int
+    DONE_ROW_FIELD_NUMBER: builtins.int
     group: builtins.str
     terms: builtins.str
     """what members of the group must agree on"""
@@ -566,12 +606,8 @@ class LeaseRequest(google.protobuf.message.Message):
     """asks for this lease; they count from 1"""
     rows: builtins.int
     done_serial: builtins.int
-    """earlier leases are delivered, and `done_rows` of this one"""
-    done_rows: builtins.int
-    end: builtins.int
-    """the stream's length, once seen"""
-    @property
-    def anchor(self) -> global___Anchor: ...
+    """earlier leases are delivered, and this one up to `done_row`"""
+    done_row: builtins.int
     def __init__(
         self,
         *,
@@ -580,42 +616,11 @@ class LeaseRequest(google.protobuf.message.Message):
         serial: builtins.int = ...,
         rows: builtins.int = ...,
         done_serial: builtins.int = ...,
-        done_rows: builtins.int = ...,
-        anchor: global___Anchor | None = ...,
-        end: builtins.int | None = ...,
+        done_row: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_end", b"_end", "anchor", b"anchor", "end", b"end"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_end", b"_end", "anchor", b"anchor", "done_rows", b"done_rows", "done_serial", b"done_serial", "end", b"end", "group", b"group", "rows", b"rows", "serial", b"serial", "terms", b"terms"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_end", b"_end"]) -> typing.Literal["end"] | None: ...
+    def ClearField(self, field_name: typing.Literal["done_row", b"done_row", "done_serial", b"done_serial", "group", b"group", "rows", b"rows", "serial", b"serial", "terms", b"terms"]) -> None: ...
 
 global___LeaseRequest = LeaseRequest
-
-@typing.final
-class Lease(google.protobuf.message.Message):
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    SERIAL_FIELD_NUMBER: builtins.int
-    START_FIELD_NUMBER: builtins.int
-    STOP_FIELD_NUMBER: builtins.int
-    ANCHOR_FIELD_NUMBER: builtins.int
-    serial: builtins.int
-    start: builtins.int
-    stop: builtins.int
-    """equal to `start` when nothing is left"""
-    @property
-    def anchor(self) -> global___Anchor: ...
-    def __init__(
-        self,
-        *,
-        serial: builtins.int = ...,
-        start: builtins.int = ...,
-        stop: builtins.int = ...,
-        anchor: global___Anchor | None = ...,
-    ) -> None: ...
-    def HasField(self, field_name: typing.Literal["anchor", b"anchor"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "serial", b"serial", "start", b"start", "stop", b"stop"]) -> None: ...
-
-global___Lease = Lease
 
 @typing.final
 class Outcome(google.protobuf.message.Message):
@@ -628,7 +633,12 @@ class Outcome(google.protobuf.message.Message):
     FIRST_SKIPPED_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
-    BUCKET_ROWS_FIELD_NUMBER: builtins.int
+    BUCKETS_FIELD_NUMBER: builtins.int
+    FIRST_ROW_FIELD_NUMBER: builtins.int
+    INPUT_ROWS_FIELD_NUMBER: builtins.int
+    GROUP_COUNTS_FIELD_NUMBER: builtins.int
+    GROUP_DIGESTS_FIELD_NUMBER: builtins.int
+    SKIPPED_AT_FIELD_NUMBER: builtins.int
     rows: builtins.int
     bytes: builtins.int
     last: builtins.bool
@@ -637,14 +647,24 @@ class Outcome(google.protobuf.message.Message):
     first_skipped: builtins.str
     digest: builtins.int
     """of which input rows survived"""
+    buckets: builtins.bytes
+    """under bucket_by_length, each row's"""
+    first_row: builtins.int
+    """in its split, on level 0"""
+    input_rows: builtins.int
+    """Above level 0:
+    fewer than it was given, if it stopped early
+    """
+    group_counts: builtins.bytes
+    """little-endian uint32; empty if each row gave one"""
+    group_digests: builtins.bytes
+    """likewise"""
     @property
     def failure(self) -> global___Failure:
         """follows the block's `rows` good rows"""
 
     @property
-    def bucket_rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """under bucket_by_length, its rows in each bucket"""
-
+    def skipped_at(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -655,57 +675,138 @@ class Outcome(google.protobuf.message.Message):
         first_skipped: builtins.str = ...,
         digest: builtins.int = ...,
         failure: global___Failure | None = ...,
-        bucket_rows: collections.abc.Iterable[builtins.int] | None = ...,
+        buckets: builtins.bytes = ...,
+        first_row: builtins.int = ...,
+        input_rows: builtins.int = ...,
+        group_counts: builtins.bytes = ...,
+        group_digests: builtins.bytes = ...,
+        skipped_at: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bucket_rows", b"bucket_rows", "bytes", b"bytes", "digest", b"digest", "failure", b"failure", "first_skipped", b"first_skipped", "last", b"last", "rows", b"rows", "skipped", b"skipped"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buckets", b"buckets", "bytes", b"bytes", "digest", b"digest", "failure", b"failure", "first_row", b"first_row", "first_skipped", b"first_skipped", "group_counts", b"group_counts", "group_digests", b"group_digests", "input_rows", b"input_rows", "last", b"last", "rows", b"rows", "skipped", b"skipped", "skipped_at", b"skipped_at"]) -> None: ...
 
 global___Outcome = Outcome
 
 @typing.final
-class Location(google.protobuf.message.Message):
+class Block(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     KEY_FIELD_NUMBER: builtins.int
-    WORKER_FIELD_NUMBER: builtins.int
-    TICKET_FIELD_NUMBER: builtins.int
+    INPUT_ROWS_FIELD_NUMBER: builtins.int
+    ANCHOR_FIELD_NUMBER: builtins.int
     OUTCOME_FIELD_NUMBER: builtins.int
+    CUT_SHORT_FIELD_NUMBER: builtins.int
     key: builtins.bytes
-    worker: builtins.str
-    ticket: builtins.int
+    input_rows: builtins.int
+    anchor: builtins.str
     @property
     def outcome(self) -> global___Outcome: ...
+    @property
+    def cut_short(self) -> global___Failure: ...
     def __init__(
         self,
         *,
         key: builtins.bytes = ...,
-        worker: builtins.str = ...,
-        ticket: builtins.int = ...,
+        input_rows: builtins.int = ...,
+        anchor: builtins.str = ...,
         outcome: global___Outcome | None = ...,
+        cut_short: global___Failure | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["outcome", b"outcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["key", b"key", "outcome", b"outcome", "ticket", b"ticket", "worker", b"worker"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cut_short", b"cut_short", "outcome", b"outcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "cut_short", b"cut_short", "input_rows", b"input_rows", "key", b"key", "outcome", b"outcome"]) -> None: ...
 
-global___Location = Location
+global___Block = Block
+
+@typing.final
+class Blocks(google.protobuf.message.Message):
+    """Many peers are told of one block, so it is serialised once and such messages are joined."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BLOCKS_FIELD_NUMBER: builtins.int
+    @property
+    def blocks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Block]: ...
+    def __init__(
+        self,
+        *,
+        blocks: collections.abc.Iterable[global___Block] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks"]) -> None: ...
+
+global___Blocks = Blocks
+
+@typing.final
+class Stored(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    TICKET_FIELD_NUMBER: builtins.int
+    WORKER_FIELD_NUMBER: builtins.int
+    key: builtins.bytes
+    ticket: builtins.int
+    @property
+    def worker(self) -> global___WorkerInfo: ...
+    def __init__(
+        self,
+        *,
+        key: builtins.bytes = ...,
+        ticket: builtins.int = ...,
+        worker: global___WorkerInfo | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["worker", b"worker"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "ticket", b"ticket", "worker", b"worker"]) -> None: ...
+
+global___Stored = Stored
 
 @typing.final
 class Locations(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    LOCATIONS_FIELD_NUMBER: builtins.int
+    BLOCKS_FIELD_NUMBER: builtins.int
     @property
-    def locations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Location]: ...
+    def blocks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Stored]: ...
     def __init__(
         self,
         *,
-        locations: collections.abc.Iterable[global___Location] | None = ...,
+        blocks: collections.abc.Iterable[global___Stored] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["locations", b"locations"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks"]) -> None: ...
 
 global___Locations = Locations
 
 @typing.final
-class ReaderUpdate(google.protobuf.message.Message):
+class Range(google.protobuf.message.Message):
+    """Rows of a block: `count` ranges of `rows`, one in each step."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WORKER_FIELD_NUMBER: builtins.int
+    TICKET_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    COUNT_FIELD_NUMBER: builtins.int
+    worker: builtins.str
+    ticket: builtins.int
+    start: builtins.int
+    rows: builtins.int
+    count: builtins.int
+    def __init__(
+        self,
+        *,
+        worker: builtins.str = ...,
+        ticket: builtins.int = ...,
+        start: builtins.int = ...,
+        rows: builtins.int = ...,
+        count: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "rows", b"rows", "start", b"start", "ticket", b"ticket", "worker", b"worker"]) -> None: ...
+
+global___Range = Range
+
+@typing.final
+class Delivery(google.protobuf.message.Message):
+    """Some steps of one consumer, or the end of its stream."""
+
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     @typing.final
@@ -724,16 +825,34 @@ class ReaderUpdate(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-    LOCATIONS_FIELD_NUMBER: builtins.int
-    LEASE_FIELD_NUMBER: builtins.int
+    TURN_FIELD_NUMBER: builtins.int
+    SERIAL_FIELD_NUMBER: builtins.int
+    ROW_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
+    STEPS_FIELD_NUMBER: builtins.int
+    RANGES_FIELD_NUMBER: builtins.int
+    ANCHOR_FIELD_NUMBER: builtins.int
+    BLOCKS_FIELD_NUMBER: builtins.int
     ROUNDS_FIELD_NUMBER: builtins.int
+    ENDS_LEASE_FIELD_NUMBER: builtins.int
+    ENDS_STREAM_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
-    CLOSED_FIELD_NUMBER: builtins.int
-    locations: builtins.bytes
-    """a Locations message, so that a block is serialised once for all its readers"""
-    closed: builtins.bool
+    turn: builtins.int
+    serial: builtins.int
+    row: builtins.int
+    stop: builtins.int
+    steps: builtins.int
+    """0 at the end of a lease or of the stream"""
+    blocks: builtins.bytes
+    """a Blocks message: what a cursor needs to go on from there to `stop`"""
+    ends_lease: builtins.bool
+    ends_stream: builtins.bool
     @property
-    def lease(self) -> global___Lease: ...
+    def ranges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Range]: ...
+    @property
+    def anchor(self) -> global___Anchor:
+        """at or before the end of the first step"""
+
     @property
     def rounds(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.int]: ...
     @property
@@ -741,14 +860,49 @@ class ReaderUpdate(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        locations: builtins.bytes = ...,
-        lease: global___Lease | None = ...,
+        turn: builtins.int = ...,
+        serial: builtins.int = ...,
+        row: builtins.int = ...,
+        stop: builtins.int = ...,
+        steps: builtins.int = ...,
+        ranges: collections.abc.Iterable[global___Range] | None = ...,
+        anchor: global___Anchor | None = ...,
+        blocks: builtins.bytes = ...,
         rounds: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        ends_lease: builtins.bool = ...,
+        ends_stream: builtins.bool = ...,
+        failure: global___Failure | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["anchor", b"anchor", "failure", b"failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "blocks", b"blocks", "ends_lease", b"ends_lease", "ends_stream", b"ends_stream", "failure", b"failure", "ranges", b"ranges", "rounds", b"rounds", "row", b"row", "serial", b"serial", "steps", b"steps", "stop", b"stop", "turn", b"turn"]) -> None: ...
+
+global___Delivery = Delivery
+
+@typing.final
+class ReaderUpdate(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DELIVERIES_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    CLOSED_FIELD_NUMBER: builtins.int
+    PROGRESS_FIELD_NUMBER: builtins.int
+    closed: builtins.bool
+    progress: builtins.bool
+    """blocks are being computed for it"""
+    @property
+    def deliveries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Delivery]: ...
+    @property
+    def failure(self) -> global___Failure: ...
+    def __init__(
+        self,
+        *,
+        deliveries: collections.abc.Iterable[global___Delivery] | None = ...,
         failure: global___Failure | None = ...,
         closed: builtins.bool = ...,
+        progress: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failure", b"failure", "lease", b"lease"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["closed", b"closed", "failure", b"failure", "lease", b"lease", "locations", b"locations", "rounds", b"rounds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["closed", b"closed", "deliveries", b"deliveries", "failure", b"failure", "progress", b"progress"]) -> None: ...
 
 global___ReaderUpdate = ReaderUpdate
 
@@ -804,10 +958,10 @@ class ClientUpdate(google.protobuf.message.Message):
     WORKERS_FIELD_NUMBER: builtins.int
     READERS_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
-    SHARE_FIELD_NUMBER: builtins.int
+    OUTLINE_FIELD_NUMBER: builtins.int
     job_uid: builtins.str
-    share: builtins.int
-    """how many executors to ask ahead for; 0 for all of them"""
+    outline: builtins.str
+    """the job's, which all who join adopt"""
     @property
     def workers(self) -> global___WorkerList: ...
     @property
@@ -821,11 +975,10 @@ class ClientUpdate(google.protobuf.message.Message):
         workers: global___WorkerList | None = ...,
         readers: collections.abc.Mapping[builtins.int, global___ReaderUpdate] | None = ...,
         failure: global___Failure | None = ...,
-        share: builtins.int | None = ...,
+        outline: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_share", b"_share", "failure", b"failure", "share", b"share", "workers", b"workers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_share", b"_share", "failure", b"failure", "job_uid", b"job_uid", "readers", b"readers", "share", b"share", "workers", b"workers"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["_share", b"_share"]) -> typing.Literal["share"] | None: ...
+    def HasField(self, field_name: typing.Literal["failure", b"failure", "workers", b"workers"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "job_uid", b"job_uid", "outline", b"outline", "readers", b"readers", "workers", b"workers"]) -> None: ...
 
 global___ClientUpdate = ClientUpdate
 
@@ -946,26 +1099,40 @@ class Assignment(google.protobuf.message.Message):
     TICKET_FIELD_NUMBER: builtins.int
     EXECUTOR_FIELD_NUMBER: builtins.int
     DATASET_UID_FIELD_NUMBER: builtins.int
-    KEY_FIELD_NUMBER: builtins.int
-    CUT_FIELD_NUMBER: builtins.int
+    BLOCK_FIELD_NUMBER: builtins.int
+    START_FIELD_NUMBER: builtins.int
+    BLOCKS_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
     ticket: builtins.int
     executor: builtins.int
     dataset_uid: builtins.str
-    key: builtins.bytes
-    """empty: describe the dataset"""
+    blocks: builtins.bytes
+    """a Blocks message: what the cursor below asks about"""
+    inputs: builtins.bytes
+    """a Locations message. An executor computes for itself the inputs that it cannot get"""
+    seconds: builtins.float
+    """how long it should take"""
     @property
-    def cut(self) -> global___Cut: ...
+    def block(self) -> global___Block:
+        """none: describe the dataset. With an outcome, it is computed again and may not stop early"""
+
+    @property
+    def start(self) -> global___Start: ...
     def __init__(
         self,
         *,
         ticket: builtins.int = ...,
         executor: builtins.int = ...,
         dataset_uid: builtins.str = ...,
-        key: builtins.bytes = ...,
-        cut: global___Cut | None = ...,
+        block: global___Block | None = ...,
+        start: global___Start | None = ...,
+        blocks: builtins.bytes = ...,
+        inputs: builtins.bytes = ...,
+        seconds: builtins.float = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cut", b"cut"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cut", b"cut", "dataset_uid", b"dataset_uid", "executor", b"executor", "key", b"key", "ticket", b"ticket"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["block", b"block", "start", b"start"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["block", b"block", "blocks", b"blocks", "dataset_uid", b"dataset_uid", "executor", b"executor", "inputs", b"inputs", "seconds", b"seconds", "start", b"start", "ticket", b"ticket"]) -> None: ...
 
 global___Assignment = Assignment
 

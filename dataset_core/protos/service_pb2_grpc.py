@@ -17,7 +17,7 @@ class DispatcherStub(object):
         self.RegisterDataset = channel.unary_unary(
                 '/dataset_service.v1.Dispatcher/RegisterDataset',
                 request_serializer=dataset__core_dot_protos_dot_service__pb2.Dataset.SerializeToString,
-                response_deserializer=dataset__core_dot_protos_dot_service__pb2.Empty.FromString,
+                response_deserializer=dataset__core_dot_protos_dot_service__pb2.DatasetQuery.FromString,
                 )
         self.GetDataset = channel.unary_unary(
                 '/dataset_service.v1.Dispatcher/GetDataset',
@@ -65,7 +65,8 @@ class DispatcherServicer(object):
     """Missing associated documentation comment in .proto file."""
 
     def RegisterDataset(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Replies with the dataset to read: this one, or the same pipeline as an open job of that name has it.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -130,7 +131,7 @@ def add_DispatcherServicer_to_server(servicer, server):
             'RegisterDataset': grpc.unary_unary_rpc_method_handler(
                     servicer.RegisterDataset,
                     request_deserializer=dataset__core_dot_protos_dot_service__pb2.Dataset.FromString,
-                    response_serializer=dataset__core_dot_protos_dot_service__pb2.Empty.SerializeToString,
+                    response_serializer=dataset__core_dot_protos_dot_service__pb2.DatasetQuery.SerializeToString,
             ),
             'GetDataset': grpc.unary_unary_rpc_method_handler(
                     servicer.GetDataset,
@@ -195,7 +196,7 @@ class Dispatcher(object):
             metadata=None):
         return grpc.experimental.unary_unary(request, target, '/dataset_service.v1.Dispatcher/RegisterDataset',
             dataset__core_dot_protos_dot_service__pb2.Dataset.SerializeToString,
-            dataset__core_dot_protos_dot_service__pb2.Empty.FromString,
+            dataset__core_dot_protos_dot_service__pb2.DatasetQuery.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -23,8 +23,9 @@ class DispatcherStub:
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     RegisterDataset: grpc.UnaryUnaryMultiCallable[
         dataset_core.protos.service_pb2.Dataset,
-        dataset_core.protos.service_pb2.Empty,
+        dataset_core.protos.service_pb2.DatasetQuery,
     ]
+    """Replies with the dataset to read: this one, or the same pipeline as an open job of that name has it."""
 
     GetDataset: grpc.UnaryUnaryMultiCallable[
         dataset_core.protos.service_pb2.DatasetQuery,
@@ -75,8 +76,9 @@ class DispatcherStub:
 class DispatcherAsyncStub:
     RegisterDataset: grpc.aio.UnaryUnaryMultiCallable[
         dataset_core.protos.service_pb2.Dataset,
-        dataset_core.protos.service_pb2.Empty,
+        dataset_core.protos.service_pb2.DatasetQuery,
     ]
+    """Replies with the dataset to read: this one, or the same pipeline as an open job of that name has it."""
 
     GetDataset: grpc.aio.UnaryUnaryMultiCallable[
         dataset_core.protos.service_pb2.DatasetQuery,
@@ -130,7 +132,8 @@ class DispatcherServicer(metaclass=abc.ABCMeta):
         self,
         request: dataset_core.protos.service_pb2.Dataset,
         context: _ServicerContext,
-    ) -> typing.Union[dataset_core.protos.service_pb2.Empty, collections.abc.Awaitable[dataset_core.protos.service_pb2.Empty]]: ...
+    ) -> typing.Union[dataset_core.protos.service_pb2.DatasetQuery, collections.abc.Awaitable[dataset_core.protos.service_pb2.DatasetQuery]]:
+        """Replies with the dataset to read: this one, or the same pipeline as an open job of that name has it."""
 
     @abc.abstractmethod
     def GetDataset(

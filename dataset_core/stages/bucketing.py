@@ -1,13 +1,11 @@
-"""The workers' part of `bucket_by_length`: telling each row's bucket, in a way that counts alone can convey."""
+"""The first part of `bucket_by_length`: telling each row's bucket."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from dataset_core.arrays import picks
 from dataset_core.errors import SchemaError
-from dataset_core.order.buckets import layout
 from dataset_core.order.outline import Bucketing
 from dataset_core.stages import sequences
 from dataset_core.stages.base import Stage, StageRun
@@ -15,9 +13,7 @@ from dataset_core.stages.base import Stage, StageRun
 
 @dataclass(frozen=True, eq=False)
 class Bucket(Stage):
-    """Puts the rows in the order of `layout`, and adds each column's lengths. Padding is left to the consumer."""
-
-    row_wise = False
+    """Adds each column's lengths. Padding is left to the level that gathers the steps."""
 
     bucketing: Bucketing
     truncate: bool
@@ -31,6 +27,10 @@ class Bucket(Stage):
     def label(self) -> str:
         return "bucket_by_length"
 
+    @property
+    def keeps_count(self) -> bool:
+        return True
+
     def output_schema(self, schema: pa.Schema) -> pa.Schema:
         fields = [self.column(schema, name) for name in self.bucketing.columns]
         sequences.check_sequences(self.label, fields, self.bucketing.pad)
@@ -43,8 +43,6 @@ class Bucket(Stage):
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
         schema, limits = run.schema or self.output_schema(batch.schema), self.bucketing.lengths
-        if run.schema and not run.whole:  # these rows would have other places once the block is whole
-            return None
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
         longest = np.zeros(len(batch), np.int64)
         for name in self.bucketing.columns:
@@ -59,9 +57,5 @@ class Bucket(Stage):
             columns[name] = pa.ListArray.from_arrays(pa.array(np.append(0, lengths.cumsum()), pa.int32()), values)
             columns[f"{name}_length"] = pa.array(lengths, pa.int32())
             np.maximum(longest, lengths, out=longest)
-        buckets = np.searchsorted(limits, longest).astype(np.uint8)
-        run.block.note(buckets)
-        run.block.buckets = layout(np.bincount(buckets).tolist())
-        order = np.empty(len(batch), np.int64)
-        order[np.argsort(run.block.buckets, kind="stable")] = np.argsort(buckets, kind="stable")
-        return picks.take(pa.RecordBatch.from_arrays(list(columns.values()), schema=schema), order)
+        run.block.buckets = np.searchsorted(limits, longest).astype(np.uint8)
+        return pa.RecordBatch.from_arrays(list(columns.values()), schema=schema)

@@ -25,7 +25,6 @@ Wanted = Sequence[tuple[int, Rows]]  # tickets, and rows of their blocks
 
 SILENCE_SECONDS = 5.0
 GRPC_SECONDS = 60.0
-KEPT_FROM_BYTES = 4 * limits.MIB  # each kept block takes up a connection
 
 
 class Transport(abc.ABC):
@@ -108,7 +107,7 @@ class ShmTransport(_SocketTransport):
         for (ticket, _), offset, size in zip(wanted, header.offsets, header.sizes, strict=True):
             if size:
                 blocks[ticket] = known.get(ticket) or self._map(offset, size)
-        self._blocks, self._may_keep = blocks, header.may_keep and min(header.sizes) >= KEPT_FROM_BYTES
+        self._blocks, self._may_keep = blocks, header.may_keep and min(header.sizes) >= limits.LENT_BYTES
         return [picks.cut(blocks[ticket].batch, rows) if ticket in blocks else None for ticket, rows in wanted]
 
     def release(self) -> None:

@@ -11,9 +11,6 @@ if TYPE_CHECKING:
     from dispatcher.scheduling.ledger import Entry
 
 MOST_QUEUED = 32
-MANY_WORKERS = 64
-REPORTS_PER_SECOND = 1000  # messages that many workers aim for together
-MOST_LINGER_SECONDS = 0.5
 
 
 @dataclass(eq=False)
@@ -88,12 +85,6 @@ class Cluster:
         """Slots with fewer than `load` attempts, the least busy first."""
         for bucket in self._by_load[:load]:
             yield from bucket
-
-    @property
-    def linger(self) -> float:
-        """How long a worker with work in hand may collect reports, so that a message carries several."""
-        count = len(self.workers)
-        return min(count / REPORTS_PER_SECOND, MOST_LINGER_SECONDS) if count >= MANY_WORKERS else 0.0
 
     @property
     def least_load(self) -> int:

@@ -1,64 +1,60 @@
-"""The ledger of one iteration: which blocks its readers want, and where each one is.
+"""The ledger of one iteration: which blocks are wanted, and where each one is.
 
 Invariants
-- An entry exists while a reader wants it or a worker holds it.
-- A wanted entry has a location, or has attempts under way, or is in `missing`.
+- `entries` has every entry that is wanted or that a worker holds.
+- A wanted entry is settled, or has attempts under way, or is in `missing`.
 - An entry with a `home` is in that worker's `held` if it is wanted, and in its `cached` if not.
-
-In a coordinated job every reader wants every block, so what is done for each pair of them is kept to a
-few operations: a set of readers is a bit mask, and a location is serialised once.
+- An entry keeps its first outcome for as long as anything refers to it, so it can always be computed again.
 """
 
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
 from dataset_core.errors import changed_rows, to_failure
-from dataset_core.order.blocks import BlockId
+from dataset_core.order.blocks import Block, BlockId, is_same
+from dataset_core.order.cutting import Cost, split_block
+from dataset_core.order.outline import Node
+from dataset_core.order.stream import Stream
 from dataset_core.protos import service_pb2 as pb
 from dispatcher.datasets import Registered
 from dispatcher.outbox import Outbox
 from dispatcher.scheduling.cluster import Attempt, Slot, Worker
-from dispatcher.scheduling.pace import Pace
+from dispatcher.scheduling.timing import Timing
 
-REMEMBERED_BLOCKS = 16_384
 _RANK = operator.attrgetter("rank")
 
 
-@dataclass(eq=False)
-class Reader:
-    """One iterator of one client."""
-
-    client: str
-    number: int
-    bit: int
-    in_use: frozenset[bytes] = frozenset()
-    awaited: list["Entry"] = field(default_factory=list)
-    unreachable: frozenset[str] = frozenset()
-    untold: list[bytes] = field(default_factory=list)  # notices for its client's next update
-
-
-@dataclass(eq=False, slots=True)
-class Entry:
-    key: bytes
-    block: BlockId
-    run: tuple[int, ...]
+@dataclass(eq=False, kw_only=True)
+class Entry(Block):
     ledger: "Ledger"
-    rank: int
-    readers: int = 0  # the bits of those that want it
-    awaited: int = 0  # and of those that it holds up
+    inputs: Collection["Entry"] = ()  # the stored blocks that it gathers rows from
+    siblings: dict[int, "Entry"] = field(default_factory=dict)  # its level's blocks, by first row
+    rank: int = 0  # the order in which they were wanted
     attempts: list[Attempt] = field(default_factory=list)
-    notice: bytes = b""  # its location as a Locations message, once it has one
+    home: Worker | None = None
     ticket: int = 0
-    home: Worker | None = None  # None for a block with no rows
+    notice: bytes = b""  # its place, as a Locations message
     size: int = 0
     crashes: int = 0
-    releases: int = 0
+    failure: pb.Failure | None = None  # why it could not be computed again
+    crowded_out: bool = False  # pushed from a full store by the other inputs of a block, which must do without it
 
     @property
-    def in_use(self) -> bool:
-        return any(self.key in reader.in_use for reader in self.ledger.readers)
+    def node(self) -> Node:
+        return self.ledger.stream.outline.nodes[self.id.node]
+
+    @property
+    def settled(self) -> bool:
+        """Whether computing it would change nothing."""
+        return bool(self.home or self.failure or self.crowded_out or (self.outcome and not self.outcome.rows))
+
+    def split(self, rows: int) -> None:
+        """Ends it after these input rows. The rest becomes the next block."""
+        rest = split_block(self.ledger.stream, self, rows, self.ledger.new_entry)
+        rest.inputs, rest.siblings = self.inputs, self.siblings
+        self.siblings[rest.id.part] = rest
 
 
 @dataclass(frozen=True)
@@ -66,103 +62,105 @@ class Policy:
     """All that sets one mode apart from another on the ledger."""
 
     eligible: Callable[[Worker], bool]
-    owner: Callable[[BlockId], Worker | None]  # the worker that a block belongs on, if any
-    keep: Callable[[int], bool]  # whether to cache a block that this many readers are done with
-    strict: bool  # readers must agree, so a block may never come back with other rows
+    owner: Callable[[Entry], Worker | None]  # the worker that a block belongs on, if any
+    more_readers: Callable[[int], bool]  # whether others may yet come, when this many have
+    keeps: bool  # whether to cache the blocks that only some of its readers have passed
+    round_end: Callable[[int], int | None]
 
 
 class Ledger:
     def __init__(
         self,
         dataset: Registered,
-        cuts: Sequence[pb.Cut],
+        stream: Stream,
+        start: pb.Start,
         policy: Policy,
-        seen: dict[bytes, tuple[int, int]],
+        costs: list[Cost],
         totals: pb.JobStatus,
         outbox: Outbox,
         backlog: dict["Ledger", None],
     ) -> None:
         """It puts itself in `backlog` whenever a block goes missing."""
-        self.dataset, self.cuts, self.policy = dataset, cuts, policy
-        self._seen, self._totals, self._outbox, self._backlog = seen, totals, outbox, backlog
+        self.dataset, self.stream, self.policy, self.costs = dataset, stream, policy, costs
+        self.start = pb.Start(
+            outline=start.outline, size=start.size, remainder=start.remainder, consumers=start.consumers
+        )
+        self._totals, self._outbox, self._backlog = totals, outbox, backlog
         self._ranks = itertools.count()
-        self.entries: dict[bytes, Entry] = {}
+        self.entries: dict[Entry, None] = {}
+        self.first_level: dict[BlockId, Entry] = {}
+        self.wanted: dict[Entry, None] = {}
+        self.awaited: dict[Entry, None] = {}  # those that hold a reader up, and their inputs
+        self.pinned: set[Entry] = set()  # those of each reader's next batch, which no store gives up
         self.missing: dict[Entry, None] = {}
-        self._in_order = True  # whether `missing` is sorted by rank
-        self.awaited: dict[Entry, None] = {}
-        self.readers: dict[Reader, None] = {}
-        self.pace = Pace()
-        self.mean_size = 0.0
-        self.latest_unreachable: frozenset[str] = frozenset()  # for the last reader held up by any
-        self.positions: dict[tuple[int, ...], dict[Slot, int]] = {}  # each open run's next part, by executor
+        self.changed = True  # since its walks last looked
+        self.computed = 0
+        self.timing = Timing()
+        self.unreachable: frozenset[str] = frozenset()  # for any reader
+        self.latest_unreachable: frozenset[str] = frozenset()  # for the last one held up by any
+        self.positions: dict[tuple[int, ...], dict[Slot, int]] = {}  # each open split's next part, by executor
         self.benched: dict[Slot, float] = {}  # executors that lost a race, and until when
 
-    def join(self, client: str, number: int) -> Reader:
-        taken = sum(reader.bit for reader in self.readers)
-        reader = Reader(client, number, bit=~taken & (taken + 1))
-        self.readers[reader] = None
-        return reader
+    def new_entry(self, name: BlockId, **fields: object) -> Entry:
+        return Entry(name, ledger=self, **fields)  # type: ignore[arg-type]
 
-    def want(self, reader: Reader, demand: pb.Demand) -> None:
-        find = self.entries.get
-        self._await(reader, [])
-        released = self.entries.keys() - set(demand.wanted) if demand.whole else demand.released[:]
-        self._release(filter(None, map(find, released)), reader)
-        added = self._hold(demand.wanted[:], reader)
-        awaited = [entry for entry in map(find, demand.awaited) if entry and entry.readers & reader.bit]
-        self._await(reader, [entry for entry in awaited if not entry.notice])
-        reader.in_use, reader.unreachable = frozenset(demand.in_use), frozenset(demand.unreachable)
-        if reader.unreachable and awaited:
-            self.latest_unreachable = reader.unreachable
-        if notices := [entry.notice for entry in added + awaited if entry.notice]:
-            self._outbox.to_client(reader.client, urgent=False)
-            reader.untold += notices
-
-    def leave(self, reader: Reader) -> None:
-        del self.readers[reader]
-        self._await(reader, [])
-        self._release(list(self.entries.values()), reader)
-        if not self.readers:
+    def hold(self, wanted: dict[Entry, None], awaited: dict[Entry, None], pinned: set[Entry]) -> None:
+        """These, and the inputs of those that are yet to be computed, replace the ones before."""
+        before, self.wanted, self.awaited = self.wanted, _with_inputs(wanted), _with_inputs(awaited)
+        self.pinned = pinned
+        for entry in [entry for entry in before if entry not in self.wanted]:
+            self._put_down(entry)
+        for entry in [entry for entry in self.wanted if entry not in before]:
+            self._take_up(entry)
+        if len(self.first_level) > len(self.entries):
+            self.first_level = {name: entry for name, entry in self.first_level.items() if entry in self.entries}
+        if not wanted:
             self.positions.clear()
 
     def missing_in_order(self) -> Iterator[Entry]:
-        """Those that hold a reader up, then the others, each in the order in which they were first wanted."""
-        yield from sorted(filter(self.missing.__contains__, self.awaited), key=_RANK)
-        if not self._in_order:
-            self.missing, self._in_order = dict.fromkeys(sorted(self.missing, key=_RANK)), True
-        yield from (entry for entry in list(self.missing) if not entry.awaited)
+        """Those that can be computed now: first the ones that hold a reader up, each in the order of being wanted."""
+        ready: dict[int, bool] = {}
+        missing = sorted(self.missing, key=_RANK)
+        for entry in sorted(missing, key=self.awaited.__contains__, reverse=True):
+            if id(entry.inputs) not in ready:
+                ready[id(entry.inputs)] = all(each.settled for each in entry.inputs)
+            if ready[id(entry.inputs)] and entry in self.missing:
+                yield entry
 
     def close(self) -> None:
-        for entry in list(self.entries.values()):
+        self.hold({}, {}, set())
+        for entry in list(self.entries):
             self.evict(entry)
 
-    def complete(self, entry: Entry, attempt: Attempt, report: pb.Report, now: float, linger: float) -> None:
+    def complete(self, entry: Entry, attempt: Attempt, report: pb.Report, now: float, workers: int) -> None:
         """The first attempt to finish wins; the others are dropped."""
         worker, outcome = attempt.slot.worker, report.outcome
         for loser in entry.attempts:
-            self._outbox.to_worker(loser.slot.worker.id).drop.append(loser.ticket)
             if loser.began < attempt.began:
                 self.benched[loser.slot] = now + min(10 * (now - loser.began), 60)
-        entry.attempts = []
-        self.pace.add(report.seconds, attempt.began, now, linger)
+        self._cancel(entry)
+        self.timing.add(sum(report.seconds), attempt.began, now, workers)
         self._account(entry, report)
-        identity = (outcome.rows, outcome.digest)
-        if not outcome.HasField("failure"):
-            if self._seen.setdefault(entry.key, identity) != identity and self.policy.strict:
-                self._outbox.to_worker(worker.id).drop.append(attempt.ticket)
-                return self.fail(entry, to_failure(changed_rows(self._seen[entry.key][0], outcome.rows)))
-            if len(self._seen) > REMEMBERED_BLOCKS:
-                for key in list(itertools.islice(self._seen, REMEMBERED_BLOCKS // 8)):
-                    del self._seen[key]
+        if entry.outcome and not is_same(entry.outcome, outcome):
+            self._outbox.to_worker(worker.id).drop.append(attempt.ticket)
+            other_rows = to_failure(changed_rows(entry.outcome.rows, outcome.rows))
+            return self.fail(entry, outcome.failure if outcome.HasField("failure") else other_rows)
+        if not entry.outcome:
+            if 0 < outcome.input_rows < entry.input_rows:
+                entry.split(outcome.input_rows)
+            entry.outcome = pb.Outcome.FromString(outcome.SerializeToString())  # or it would keep its whole message
         if outcome.rows:
-            entry.home, entry.size = worker, outcome.bytes
+            entry.home, entry.ticket, entry.size = worker, attempt.ticket, outcome.bytes
+            stored = pb.Stored(key=entry.id.key, ticket=entry.ticket, worker=worker.info)
+            entry.notice = pb.Locations(blocks=[stored]).SerializeToString()
             worker.held[entry] = None
             worker.held_bytes += entry.size
-        self._publish(entry, pb.Location(key=entry.key, worker=worker.id, ticket=attempt.ticket, outcome=outcome))
+        self._note_change()
 
     def fail(self, entry: Entry, failure: pb.Failure) -> None:
         self._cancel(entry)
-        self._publish(entry, pb.Location(key=entry.key, outcome=pb.Outcome(failure=failure)))
+        entry.outcome, entry.failure = entry.outcome or pb.Outcome(failure=failure), failure
+        self._note_change()
 
     def evict(self, entry: Entry) -> None:
         """Frees the block. If it is still wanted, it will be computed again."""
@@ -180,73 +178,32 @@ class Ledger:
         self.requeue(entry)
 
     def requeue(self, entry: Entry) -> None:
-        if not entry.readers:
+        if entry not in self.wanted:
             self.missing.pop(entry, None)
-            del self.entries[entry.key]
-        elif not entry.attempts and not entry.notice:
-            self._in_order &= next(reversed(self.missing), entry).rank <= entry.rank
+            self.entries.pop(entry, None)
+        elif not entry.attempts and not entry.settled:
             self.missing[entry] = self._backlog[self] = None
+            self.changed |= bool(entry.outcome)  # its inputs are wanted again
+
+    def _note_change(self) -> None:
+        self.changed, self.computed = True, self.computed + 1
 
     def _cancel(self, entry: Entry) -> None:
         for attempt in entry.attempts:
             self._outbox.to_worker(attempt.slot.worker.id).drop.append(attempt.ticket)
         entry.attempts = []
 
-    def _publish(self, entry: Entry, location: pb.Location) -> None:
-        notice = entry.notice = pb.Locations(locations=[location]).SerializeToString()
-        entry.ticket, entry.awaited, readers = location.ticket, 0, entry.readers
-        self.awaited.pop(entry, None)
-        for reader in self.readers:
-            if readers & reader.bit:
-                if not reader.untold:
-                    self._outbox.to_client(reader.client, urgent=False)
-                reader.untold.append(notice)
-
-    def _await(self, reader: Reader, entries: list[Entry]) -> None:
-        for entry in reader.awaited:
-            entry.awaited &= ~reader.bit
-            if not entry.awaited:
-                self.awaited.pop(entry, None)
-        reader.awaited = entries
-        for entry in entries:
-            entry.awaited |= reader.bit
-            self.awaited[entry] = None
-
-    def _hold(self, keys: Iterable[bytes], reader: Reader) -> list[Entry]:
-        held, find, bit = [], self.entries.get, reader.bit
-        for key in keys:
-            if (entry := find(key)) is None:
-                block = BlockId.from_key(key)
-                run = block.run(self.cuts[block.scan].run_blocks)
-                entry = self.entries[key] = Entry(key, block, run, self, next(self._ranks))
-            if entry.readers:
-                entry.readers |= bit
-            else:
-                entry.readers = bit
-                self._take_up(entry)
-            held.append(entry)
-        return held
-
-    def _release(self, entries: Iterable[Entry], reader: Reader) -> None:
-        bit = reader.bit
-        for entry in entries:
-            if entry.readers & bit:
-                entry.readers ^= bit
-                entry.releases += 1
-                if not entry.readers:
-                    self._put_down(entry)
-
     def _take_up(self, entry: Entry) -> None:
-        """Its first reader has come."""
         if worker := entry.home:
             worker.held[entry] = worker.cached.pop(entry)
             worker.cached_bytes -= entry.size
             worker.held_bytes += entry.size
-        self.requeue(entry)
+        self.entries[entry], entry.rank, entry.crowded_out = None, next(self._ranks), False
+        if not entry.settled:
+            self.missing[entry] = self._backlog[self] = None
 
     def _put_down(self, entry: Entry) -> None:
-        """Its last reader has gone."""
-        if (worker := entry.home) and worker.usable and self.policy.keep(entry.releases):
+        if (worker := entry.home) and worker.usable and self.policy.keeps and entry.id.node in self.stream.top_nodes:
             worker.cached[entry] = worker.held.pop(entry)
             worker.held_bytes -= entry.size
             worker.cached_bytes += entry.size
@@ -255,17 +212,26 @@ class Ledger:
 
     def _account(self, entry: Entry, report: pb.Report) -> None:
         totals, outcome = self._totals, report.outcome
-        if outcome.rows:
-            self.mean_size += (outcome.bytes - self.mean_size) / (8 if self.mean_size else 1)
         if outcome.last:
-            self.positions.pop(entry.run, None)
-        stages = self.dataset.record.description.scans[entry.block.scan].stages
-        for stage, seconds in zip(stages, report.seconds, strict=False):
+            self.positions.pop(entry.id[:4], None)
+        if outcome.input_rows and not outcome.HasField("failure"):
+            self.costs[entry.id.node].add(outcome.input_rows, outcome, sum(report.seconds))
+        for stage, seconds in zip(entry.node.labels, report.seconds, strict=False):
             totals.stage_seconds[stage] += seconds
-        if entry.key in self._seen:
+        if entry.outcome:
             totals.recomputed += 1
-        else:
-            totals.blocks += 1
-            totals.rows += outcome.rows
+            return
+        totals.blocks += 1
+        totals.skipped += outcome.skipped
+        if entry.id.node in self.stream.top_nodes:
+            totals.rows += outcome.rows * (self.stream.share.size if entry.node.wrapped else 1)
             totals.bytes += outcome.bytes
-            totals.skipped += outcome.skipped
+
+
+def _with_inputs(entries: dict[Entry, None]) -> dict[Entry, None]:
+    found, new = dict[Entry, None](), entries
+    while new:
+        found.update(new)
+        lists = {id(entry.inputs): entry.inputs for entry in new if entry.inputs and not entry.settled}
+        new = {each: None for each in dict.fromkeys(itertools.chain.from_iterable(lists.values())) if each not in found}
+    return found

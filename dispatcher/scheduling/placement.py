@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 
 from dataset_core.errors import ConflictError
-from dataset_core.order.blocks import BlockId
 from dataset_core.protos import service_pb2 as pb
 from dispatcher.scheduling.cluster import Worker
+from dispatcher.scheduling.ledger import Entry
 
 STATIC = (pb.FILE, pb.DATA, pb.FILE_OR_DATA, pb.HINT)
 
@@ -29,6 +29,11 @@ def eligibility(settings: pb.JobSettings, zone: str) -> Callable[[Worker], bool]
         return not (local_only or (skip_colocated and worker.colocated)) or worker.info.host == zone
 
     return eligible
+
+
+def describers(opening: pb.Open) -> Callable[[Worker], bool]:
+    """The workers that may describe a dataset for this client."""
+    return eligibility(opening.settings, opening.host)
 
 
 class Seats:
@@ -70,7 +75,7 @@ def _pattern(entry: str) -> re.Pattern[str]:
 
 def static_owner(
     mode: pb.Sharding.ValueType, scans: Sequence[pb.ScanInfo], roster: Seats
-) -> Callable[[BlockId], Worker | None]:
+) -> Callable[[Entry], Worker | None]:
     size, name = len(roster.taken), pb.Sharding.Name(mode)
     if not size:
         raise ConflictError(
@@ -83,9 +88,13 @@ def static_owner(
             f"{min(files)}. Use FILE_OR_DATA or DATA."
         )
 
-    def owner(block: BlockId) -> Worker | None:
-        if mode != pb.DATA and files[block.scan] >= size:
-            return roster[scans[block.scan].split_files[block.split] % size]
+    def owner(entry: Entry) -> Worker | None:
+        node, block = entry.node, entry.id
+        if node.op != "scan":  # it goes where its first rows were read
+            return owner(next(iter(entry.inputs))) if entry.inputs else roster[entry.rank % size]
+        if mode != pb.DATA and files[node.count or 0] >= size:
+            split = entry.ledger.stream.spans(node).spans[block.split].splits.start
+            return roster[scans[node.count or 0].split_files[split] % size]
         return roster[(block.split + block.part) % size]
 
     return owner

@@ -4,14 +4,17 @@ Blocks are computed ahead only while the worker's store has room. One that a rea
 pushes out whatever it must, those in use last, so a full store cannot deadlock.
 """
 
+import itertools
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
-from dataset_core.order.blocks import count_parts, run_stop
+from dataset_core.order.blocks import to_wire
+from dataset_core.order.cutting import BLOCK_SECONDS
 from dataset_core.protos import service_pb2 as pb
 from dispatcher.datasets import Registered
 from dispatcher.outbox import Outbox
+from dispatcher.scheduling import placement
 from dispatcher.scheduling.cluster import MOST_QUEUED, Attempt, Cluster, Slot, Worker
 from dispatcher.scheduling.ledger import Entry, Ledger
 
@@ -33,9 +36,10 @@ class Scheduler:
             return slot.queue[0].began if slot.queue else math.inf
 
         slots = () if dataset.describing else self._cluster.slots_under(MOST_QUEUED + 1)
-        if slot := max(slots, key=liveliness, default=None):
+        eligible = placement.describers(dataset.record.opening)
+        if slot := max((slot for slot in slots if eligible(slot.worker)), key=liveliness, default=None):
             dataset.describing = True
-            self._order(self._cluster.start(slot, dataset, now), dataset)
+            self._order(self._cluster.start(slot, dataset, now), dataset).start.size = dataset.record.opening.batch_rows
 
     def fill(self, now: float) -> None:
         """Ledgers take turns, a block at a time, and the next call goes on where this one stopped.
@@ -46,12 +50,12 @@ class Scheduler:
         for ledger in [ledger for ledger in backlog if not ledger.missing]:
             del backlog[ledger]
             self._served.discard(ledger)
-        shared = max((ledger.pace.depth for ledger in self._served), default=0)
-        line = deque(ledger for ledger in backlog if least < (shared or ledger.pace.depth))
+        shared = max((ledger.timing.depth for ledger in self._served), default=0)
+        line = deque(ledger for ledger in backlog if least < (shared or ledger.timing.depth))
         turns: dict[Ledger, Iterator[bool]] = {}
         while line:
             ledger = line.popleft()
-            if least < (depth := shared or ledger.pace.depth):
+            if least < (depth := shared or ledger.timing.depth):
                 if ledger not in turns:
                     turns[ledger] = self._fill(ledger, depth, now)
                 if next(turns[ledger], False):
@@ -67,11 +71,11 @@ class Scheduler:
         ledger.benched = {slot: until for slot, until in ledger.benched.items() if until > now}
         if not ledger.awaited or self._cluster.least_load:
             return
-        pace, allowed = ledger.pace, self._allowed(ledger)
-        patience = max(STRAGGLER_SECONDS, STRAGGLER_FACTOR * pace.turnaround)
-        patience = patience if pace.known else FIRST_STRAGGLER_SECONDS
+        timing, allowed = ledger.timing, self._allowed(ledger)
+        patience = max(STRAGGLER_SECONDS, STRAGGLER_FACTOR * timing.turnaround)
+        patience = patience if timing.known else FIRST_STRAGGLER_SECONDS
         for entry in ledger.awaited:
-            if not 0 < len(entry.attempts) < MOST_ATTEMPTS or self._scan(entry).single_reader:
+            if not 0 < len(entry.attempts) < MOST_ATTEMPTS or self._has_one_reader(entry):
                 continue
             if now - entry.attempts[-1].began > patience * len(entry.attempts):
                 running_on = {each.slot.worker for each in entry.attempts if each.slot.queue[0] is each}
@@ -82,7 +86,9 @@ class Scheduler:
     def move_from_unreachable(self, ledger: Ledger) -> None:
         ledger.benched.clear()
         avoided = self._avoided(ledger)
-        for entry in list(ledger.entries.values()) if avoided else ():
+        for entry in list(ledger.entries) if avoided else ():
+            if entry.id.node not in ledger.stream.top_nodes:
+                continue
             places = [entry.home] if entry.home else [attempt.slot.worker for attempt in entry.attempts]
             if places and all(worker.id in avoided for worker in places):
                 ledger.evict(entry)
@@ -99,15 +105,16 @@ class Scheduler:
             entry = next(iter(worker.cached))
             entry.ledger.evict(entry)
         if over() and may_go:
-            newest_first = [entry for entry in reversed(worker.held) if not entry.in_use]
-            for entry in filter(may_go, dict.fromkeys([*newest_first, *worker.held])):
+            newest_first = sorted(reversed(worker.held), key=lambda entry: entry in entry.ledger.awaited)
+            for entry in (each for each in newest_first if may_go(each) and each not in each.ledger.pinned):
+                entry.crowded_out = entry in entry.ledger.awaited and entry.id.node not in entry.ledger.stream.top_nodes
                 entry.ledger.evict(entry)
                 if not over():
                     break
 
     def _avoided(self, ledger: Ledger) -> frozenset[str]:
         """Workers that any reader cannot reach; if that leaves none, those of the reader that is held up."""
-        by_any = frozenset(worker for reader in ledger.readers for worker in reader.unreachable)
+        by_any = ledger.unreachable
         for avoided in (by_any, by_any & ledger.latest_unreachable) if by_any else ():
             others = (w for w in self._cluster.workers.values() if w.id not in avoided and w.usable)
             if any(map(ledger.policy.eligible, others)):
@@ -122,93 +129,66 @@ class Scheduler:
 
     def _fill(self, ledger: Ledger, depth: int, now: float) -> Iterator[bool]:
         allowed = self._allowed(ledger)
-        waiting: list[Entry] = []  # for the executor that has their split open
-        stalled: set[tuple[int, ...]] = set()
+        stalled: set[tuple[int, ...]] = set()  # splits that wait for the executor that has them open
         for entry in ledger.missing_in_order():
-            if entry.run in stalled:
-                waiting.append(entry)
+            if entry.id[:4] in stalled:
                 continue
-            fits = self._fits(entry, depth)
-            if reader := self._nearest_reader(entry, allowed):
-                slot = reader if fits(reader) else None
-                if not slot:
-                    stalled.add(entry.run)
-                    waiting.append(entry)
-            else:
-                owned = self._owners_slots(entry, allowed)
-                slot = next(filter(fits, owned or filter(allowed, self._cluster.slots_under(depth))), None)
-                if not slot and not owned:
-                    break
-                if not slot and ledger.cuts[entry.block.scan].sequential:
-                    stalled.add(entry.run)
-            if slot:
+            fits, reader = self._fits(entry, depth), self._nearest_reader(entry, allowed)
+            bound = [reader] if reader else self._slots_of(ledger.policy.owner(entry), allowed)
+            free = itertools.chain(
+                self._slots_of(_near(entry), allowed), filter(allowed, self._cluster.slots_under(depth))
+            )
+            if slot := next(filter(fits, bound or free), None):
                 self._assign(entry, slot, now)
                 yield True
-        yield from self._share(ledger, waiting, allowed, now)
-
-    def _share(
-        self, ledger: Ledger, waiting: list[Entry], allowed: Callable[[Slot], bool], now: float
-    ) -> Iterator[bool]:
-        """Lets idle executors read a busy split too, where catching up costs less than they would add."""
-        pace, tried = ledger.pace, set()
-        for entry in waiting:
-            if entry.run in tried or self._scan(entry).single_reader:
-                continue
-            idle = list(filter(allowed, self._cluster.slots_under(1)))
-            if not idle:
-                return
-            owned, part = self._owners_slots(entry, allowed), entry.block.part
-            at = ledger.positions.get(entry.run, {})
-            fitting = filter(self._fits(entry, 1), owned or idle)
-            behind = {slot: part - at[slot] if at.get(slot, part + 1) <= part else part for slot in fitting}
-            slot = min(behind, key=behind.__getitem__, default=None)
-            if slot and behind[slot] * pace.reading <= 0.02 + 8 * pace.working and (pace.known or part < 256):
-                self._assign(entry, slot, now)
-                yield True
-            else:
-                tried.add(entry.run)
+            elif not bound and entry not in ledger.awaited:
+                break
+            elif entry.node.sizes.sequential:
+                stalled.add(entry.id[:4])
 
     def _fits(self, entry: Entry, depth: int) -> Callable[[Slot], bool]:
-        size, urgent = self._estimate(entry), bool(entry.awaited)
+        size, urgent = self._estimate(entry), entry in entry.ledger.awaited
         return lambda slot: len(slot.queue) < depth and (slot.worker.has_room(size) or (urgent and not slot.queue))
 
-    def _owners_slots(self, entry: Entry, allowed: Callable[[Slot], bool]) -> list[Slot]:
-        owner = entry.ledger.policy.owner(entry.block)
-        return sorted(filter(allowed, owner.slots), key=lambda slot: len(slot.queue)) if owner else []
+    def _slots_of(self, worker: Worker | None, allowed: Callable[[Slot], bool]) -> list[Slot]:
+        return sorted(filter(allowed, worker.slots), key=lambda slot: len(slot.queue)) if worker else []
 
     def _nearest_reader(self, entry: Entry, allowed: Callable[[Slot], bool]) -> Slot | None:
-        at = entry.ledger.positions.get(entry.run, {})
-        before = (slot for slot, part in at.items() if part <= entry.block.part and allowed(slot))
+        at = entry.ledger.positions.get(entry.id[:4], {})
+        before = (slot for slot, part in at.items() if part <= entry.id.part and allowed(slot))
         return max(before, key=at.__getitem__, default=None)
 
-    def _scan(self, entry: Entry) -> pb.ScanInfo:
-        return entry.ledger.dataset.record.description.scans[entry.block.scan]
+    def _has_one_reader(self, entry: Entry) -> bool:
+        return entry.node.op == "scan" and entry.ledger.stream.scans[entry.node.count or 0].single_reader
 
     def _estimate(self, entry: Entry) -> int:
-        if size := entry.size or entry.ledger.mean_size:
-            return int(size)
-        scan, cut = self._scan(entry), entry.ledger.cuts[entry.block.scan]
-        rows = min(cut.block_rows, scan.split_rows[entry.block.split] * (cut.bundle or 1))
-        return int(rows * scan.expansion * scan.row_bytes)
+        ledger, node = entry.ledger, entry.node
+        rows = entry.input_rows or min(len(ledger.stream.spans(node).rows_of(entry.id)), ledger.stream.spans(node).rows)
+        return entry.size or int(rows * ledger.costs[node.number].bytes)
 
     def _assign(self, entry: Entry, slot: Slot, now: float) -> None:
-        ledger, worker, block = entry.ledger, slot.worker, entry.block
-        cut, scan = ledger.cuts[block.scan], self._scan(entry)
-        if (cut.sequential or cut.run_blocks) and not entry.attempts:
-            ledger.positions.setdefault(entry.run, {})[slot] = block.part + 1
-            parts = count_parts(scan.split_rows[block.split], cut.block_rows)
-            if scan.counted and block.part + 1 == run_stop(parts, cut.run_blocks, block.part):
-                del ledger.positions[entry.run]
+        ledger, worker, block, node = entry.ledger, slot.worker, entry.id, entry.node
+        if node.sizes.sequential and not entry.attempts:
+            ledger.positions.setdefault(block[:4], {})[slot] = block.part + 1
+            if (
+                ledger.stream.scans[node.count or 0].counted
+                and block.part + 1 == ledger.stream.spans(node).parts[block.split]
+            ):
+                del ledger.positions[block[:4]]
             if len(ledger.positions) > MOST_OPEN_SPLITS:  # `take` leaves splits unfinished in every pass
                 del ledger.positions[next(iter(ledger.positions))]
         attempt = self._cluster.start(slot, entry, now, self._estimate(entry))
         entry.attempts.append(attempt)
         ledger.missing.pop(entry, None)
-        self._make_room(worker, worker.reserved_bytes, (lambda other: not other.in_use) if entry.awaited else None)
+        may_go = (lambda other: other not in other.ledger.awaited) if entry in ledger.awaited else None
+        self._make_room(worker, worker.reserved_bytes, may_go)
         assignment = self._order(attempt, ledger.dataset)
-        assignment.key = entry.key
-        assignment.cut.CopyFrom(cut)
-        self._outbox.to_worker(worker.id).linger_seconds = ledger.pace.linger(len(slot.queue))
+        assignment.block.CopyFrom(entry.message())
+        assignment.start.CopyFrom(ledger.start)
+        if entry.input_rows:
+            assignment.blocks, assignment.inputs = to_wire(entry.seen), b"".join(each.notice for each in entry.inputs)
+            assignment.seconds = max(BLOCK_SECONDS, ledger.costs[node.number].seconds * entry.input_rows / 2)
+        self._outbox.to_worker(worker.id).linger_seconds = ledger.timing.linger(len(slot.queue))
 
     def _order(self, attempt: Attempt, dataset: Registered) -> pb.Assignment:
         worker, uid = attempt.slot.worker, dataset.record.uid
@@ -217,3 +197,9 @@ class Scheduler:
             orders.datasets.append(dataset.record)
             worker.datasets[uid] = dataset.settled
         return orders.assignments.add(ticket=attempt.ticket, executor=attempt.slot.number, dataset_uid=uid)
+
+
+def _near(entry: Entry) -> Worker | None:
+    """The worker that holds the most of a block's inputs."""
+    homes = Counter(each.home for each in entry.inputs if each.home)
+    return homes.most_common(1)[0][0] if homes else None

@@ -22,8 +22,6 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 TICK_SECONDS = 0.05
-MANY_STREAMS = 64
-GATHER_SECONDS = 25e-6  # for each of many streams, messages are left this long to pile up
 
 _log = logging.getLogger("dataset_service.dispatcher")
 
@@ -103,7 +101,7 @@ class Engine:
         ticked = time.monotonic()
         try:
             while True:
-                arrived = self._collect(min(ticked + TICK_SECONDS, self._state.outbox.next_due))
+                arrived = self._collect(ticked + TICK_SECONDS)
                 with self.event() as state:
                     for stream, message in arrived:
                         self._apply(stream, message)
@@ -118,8 +116,6 @@ class Engine:
                 raise
 
     def _collect(self, deadline: float) -> list[tuple[Stream[Any, Any], Any]]:
-        if len(self._streams) >= MANY_STREAMS:
-            self.halted.wait(min(GATHER_SECONDS * len(self._streams), TICK_SECONDS))
         try:
             first = self._inbox.get(timeout=max(0.0, deadline - time.monotonic()))
         except Empty:
@@ -151,7 +147,7 @@ class Engine:
             self._fail(f"the dispatcher cannot write its state and has stopped: {error}")
             self.check_running()
         outbox.records.clear()
-        for stream in filter(None, map(self._streams.get, outbox.due(time.monotonic()))):
+        for stream in filter(None, map(self._streams.get, outbox.due())):
             if not stream.is_member():
                 self._end(stream)
             elif (message := stream.take()) is not None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dataset_core.errors import UnavailableError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # 1 differs in its datasets, which workers describe again when they are next read
 
 
 class Journal:
@@ -28,8 +28,10 @@ class Journal:
     def _prepare(self) -> None:
         self._db.execute("PRAGMA locking_mode = EXCLUSIVE")
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        if version not in (0, FORMAT_VERSION):
-            raise sqlite3.Error(f"it has format version {version} and this release reads {FORMAT_VERSION}; upgrade")
+        if version > FORMAT_VERSION:
+            raise sqlite3.Error(
+                f"it has format version {version} and this release reads 1 to {FORMAT_VERSION}; upgrade"
+            )
         self._db.executescript(
             f"""
             PRAGMA auto_vacuum = FULL;

@@ -14,6 +14,7 @@ from dataset_core.protos import service_pb2 as pb
 from dataset_core.protos.service_pb2_grpc import DispatcherServicer
 from dispatcher.observe import status
 from dispatcher.observe.monitor import Monitor
+from dispatcher.scheduling import placement
 from dispatcher.server.engine import Engine, Stream
 from dispatcher.server.journal import Journal
 from dispatcher.server.relay import Relayer
@@ -65,10 +66,9 @@ class Service(DispatcherServicer):
     def _await(self, done: Callable[[], object], context: grpc.ServicerContext, seconds: float | None) -> None:
         self.engine.wait(lambda: done() or not context.is_active(), seconds)
 
-    def RegisterDataset(self, request: pb.Dataset, context: grpc.ServicerContext) -> pb.Empty:
+    def RegisterDataset(self, request: pb.Dataset, context: grpc.ServicerContext) -> pb.DatasetQuery:
         with self._call(context), self.event() as state:
-            state.datasets.register(request, state.now)
-        return pb.Empty()
+            return pb.DatasetQuery(uid=state.register(request), without_plan=True)
 
     def GetDataset(self, request: pb.DatasetQuery, context: grpc.ServicerContext) -> pb.DatasetReply:
         with self._call(context):
@@ -77,7 +77,9 @@ class Service(DispatcherServicer):
                 dataset.used = state.now
             self._await(lambda: dataset.settled, context, min(request.wait_seconds, 5))
             with self._lock:
-                reply = pb.DatasetReply(workers=len(state.cluster.workers))
+                reply = pb.DatasetReply(
+                    workers=sum(map(placement.describers(dataset.record.opening), state.cluster.workers.values()))
+                )
                 if dataset.settled:
                     reply.dataset.CopyFrom(dataset.record)
         if request.without_plan and reply.HasField("dataset"):
@@ -147,7 +149,7 @@ class Service(DispatcherServicer):
         stream = Stream(
             opening.client,
             hear,
-            take=lambda: state.take_update(opening.client),
+            take=lambda: state.outbox.updates.pop(opening.client, None),
             is_member=lambda: opening.client in state.clients,
             lose=lambda: state.client_lost(opening.client),
         )

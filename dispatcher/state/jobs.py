@@ -1,20 +1,26 @@
 """A job, its clients and its iterations. Each mode is a choice of policy for the iteration's ledger."""
 
+import functools
 import json
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from google.protobuf import json_format
 
 from dataset_core.errors import ConflictError
-from dataset_core.order.blocks import BlockId
+from dataset_core.order.cutting import Cost
+from dataset_core.order.outline import Outline, Share
+from dataset_core.order.stream import Stream
 from dataset_core.protos import service_pb2 as pb
+from dataset_core.seeds import derive
 from dispatcher.datasets import Registered
 from dispatcher.identity import differences
 from dispatcher.outbox import Outbox
 from dispatcher.scheduling import placement
 from dispatcher.scheduling.cluster import Cluster, Worker
-from dispatcher.scheduling.ledger import Ledger, Policy, Reader
+from dispatcher.scheduling.ledger import Entry, Ledger, Policy
+from dispatcher.scheduling.readers import Reader, Readers, Stretch
 from dispatcher.state.leases import Book
 
 #: A shared job remembers this many finished epochs, for consumers that come to them late.
@@ -24,19 +30,21 @@ REMEMBERED_ITERATIONS = 4096
 @dataclass(eq=False)
 class Iteration:
     name: str
-    ledgers: dict[str, Ledger] = field(default_factory=dict)  # by zone
+    zones: dict[str, Readers] = field(default_factory=dict)
     books: dict[str, Book] = field(default_factory=dict)  # by trainer id
-    seen: dict[bytes, tuple[int, int]] = field(default_factory=dict)
     seats: placement.Seats = field(default_factory=placement.Seats)  # parallel_epochs: one for each copy
     rounds: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
-class Reading:
+class Place:
+    """Where one iterator of a client is in its job."""
+
     reader: Reader
     iteration: Iteration
-    ledger: Ledger
-    round_wanted: int | None = None
+    zone: Readers
+    book: Book | None
+    computed: int = 0  # blocks, when it was last told of progress
     stats: pb.ReaderStats = field(default_factory=pb.ReaderStats)
 
 
@@ -46,7 +54,7 @@ class Client:
     job: "Job"
     zone: str
     absent_until: float | None = None
-    readings: dict[int, Reading] = field(default_factory=dict)
+    readings: dict[int, Place] = field(default_factory=dict)
 
 
 class Job:
@@ -62,13 +70,15 @@ class Job:
         backlog: dict[Ledger, None],
     ) -> None:
         self.uid, self.name, self.dataset, self.settings = uid, name, dataset, settings
+        dataset.had_job = True
         self._cluster, self._outbox, self._backlog = cluster, outbox, backlog
-        self.share = 0  # of the executors, as its clients were last told
+        self.executors = 0  # its share, for looking ahead
+        self._costs: dict[int, list[Cost]] = {}  # by outline; they outlast an epoch
         self.clients: dict[str, Client] = {}
         self.iterations: dict[str, Iteration] = {}
         self.active: dict[Iteration, None] = {}  # those with ledgers
         self.totals = pb.JobStatus(uid=uid, name=name, settings=settings)
-        self._static: Callable[[BlockId], Worker | None] | None = None
+        self._static: Callable[[Entry], Worker | None] | None = None
         if settings.processing_mode in placement.STATIC:
             self._static = placement.static_owner(settings.processing_mode, dataset.record.description.scans, roster)
 
@@ -78,10 +88,12 @@ class Job:
         return bool(self.name) and not self.settings.num_consumers
 
     def ledgers(self) -> Iterator[Ledger]:
-        return (ledger for iteration in self.active for ledger in iteration.ledgers.values())
+        return (zone.ledger for iteration in self.active for zone in iteration.zones.values())
 
     def check_joiner(self, dataset: Registered, settings: pb.JobSettings) -> None:
-        found = differences(self.dataset.record, dataset.record, batching=False)
+        found = differences(
+            self.dataset.record, dataset.record, batching=Outline.from_json(dataset.record.outline).root.wrapped
+        )
         old, new = (
             json_format.MessageToDict(each, True, preserving_proto_field_name=True)
             for each in (self.settings, settings)
@@ -93,29 +105,43 @@ class Job:
                 "Use another job_name, or close its other clients first."
             )
 
-    def demand(self, client: Client, demand: pb.Demand) -> Reading:
-        reading = client.readings.get(demand.reader) or self._begin(client, demand)
-        iteration = reading.iteration
-        reading.stats = demand.stats
-        reading.ledger.want(reading.reader, demand)
-        for first, end in demand.rounds.items():
-            if iteration.rounds.setdefault(first, end) != end:
+    def demand(self, client: Client, demand: pb.Demand) -> Place:
+        place = client.readings.get(demand.reader) or self._begin(client, demand)
+        place.stats, place.zone.ledger.changed = demand.stats, True
+        place.reader.hear(demand)
+        for first, end in demand.start.rounds.items():
+            if place.iteration.rounds.setdefault(first, end) != end:
                 raise ConflictError("the dispatcher restarted while consumers disagreed on the number of workers")
-        reading.round_wanted = demand.round_wanted if demand.HasField("round_wanted") else None
-        self.answer_round(reading)
-        if demand.HasField("lease"):
-            book = iteration.books.setdefault(demand.lease.group, Book.opened_by(demand.lease))
-            book.hear(f"{client.id}/{demand.reader}", demand.lease)
+        if place.book:
+            before = _progress(place.book, member := f"{client.id}/{demand.reader}")
+            place.book.hear(member, demand.lease)
             if not demand.closed:
-                self._answer_lease(book, f"{client.id}/{demand.reader}")
-            self._store(iteration)
-        return reading
+                self._answer_lease(place.iteration, place.book, member)
+            if before != _progress(place.book, member):
+                self._store(place.iteration)
+        return place
+
+    def plan(self, room: float) -> None:
+        """Brings every ledger that has changed up to date with its readers."""
+        for iteration in list(self.active):
+            for zone in iteration.zones.values():
+                while zone.ledger.changed:
+                    breadth = max(1, self.executors) * (zone.ledger.timing.depth + 2)
+                    zone.plan(breadth, room)
+            self._tidy(iteration)
+
+    def tell_of_progress(self) -> None:
+        """A reader's deadline starts again whenever a block is computed for it."""
+        for client in self.clients.values():
+            for number, place in client.readings.items():
+                if place.computed != place.zone.ledger.computed and not place.reader.unfetched:
+                    self._outbox.to_client(client.id).readers[number].progress = True
+                place.computed = place.zone.ledger.computed
 
     def end_reading(self, client: Client, number: int) -> None:
-        if reading := client.readings.pop(number, None):
-            reading.ledger.leave(reading.reader)
-            self._hand_back(reading.iteration, f"{client.id}/{number}".__eq__)
-            self._tidy(reading.iteration)
+        if place := client.readings.pop(number, None):
+            place.zone.leave(place.reader)
+            self._hand_back(place.iteration, f"{client.id}/{number}".__eq__)
 
     def remove(self, client: Client) -> None:
         for number in list(client.readings):
@@ -135,28 +161,13 @@ class Job:
 
     def answer_waiting(self) -> None:
         """Answers the requests that waited for a worker to join or for an absent client."""
-        for client in self.clients.values():
-            for reading in client.readings.values():
-                self.answer_round(reading)
-        for iteration in list(self.active):
+        for iteration in self.active:
             for book in iteration.books.values():
-                for name in [name for name, member in book.members.items() if member.answered < member.asked]:
-                    self._answer_lease(book, name)
-                    self._store(iteration)
-            self._tidy(iteration)
-
-    def answer_round(self, reading: Reading) -> None:
-        iteration, first = reading.iteration, reading.round_wanted
-        if self.settings.processing_mode != pb.OFF:
-            return
-        iteration.seats.seat(filter(reading.ledger.policy.eligible, self._cluster.workers.values()))
-        if first is None or not (iteration.seats.taken or iteration.rounds):
-            return
-        iteration.rounds.setdefault(first, max(first, len(iteration.seats.taken)))
-        self._store(iteration)
-        reading.round_wanted = None
-        update = self._outbox.to_client(reading.reader.client).readers[reading.reader.number]
-        update.rounds[first] = iteration.rounds[first]
+                for name in book.members:
+                    if self._answer_lease(iteration, book, name):
+                        self._store(iteration)
+            for zone in iteration.zones.values():
+                zone.ledger.changed = True
 
     def restore_iteration(self, name: str, record: bytes) -> None:
         fields = json.loads(record)
@@ -168,13 +179,24 @@ class Job:
             record = json.dumps({"books": iteration.books, "rounds": list(iteration.rounds.items())}, default=vars)
             self._outbox.records["iteration", f"{self.uid}/{iteration.name}"] = record.encode()
 
-    def _answer_lease(self, book: Book, member: str) -> None:
+    def _answer_lease(self, iteration: Iteration, book: Book, member: str) -> bool:
+        client, _, number = member.partition("/")
+        place = self.clients[client].readings.get(int(number)) if client in self.clients else None
+        if place is None:
+            return False
+        if place.reader.walk:
+            book.follow(place.reader.walk)
         # Rows that an absent client holds may yet come back, so nobody is told that all is done.
         holders = (self.clients.get(name.partition("/")[0]) for name, held in book.members.items() if held.spans)
-        lease = book.answer(member, may_end=all(not each or each.absent_until is None for each in holders))
-        client, _, number = member.partition("/")
-        if lease and lease.serial:
-            self._outbox.to_client(client).readers[int(number)].lease.CopyFrom(lease)
+        return book.answer(member, may_end=all(not each or each.absent_until is None for each in holders))
+
+    def _round_end(self, iteration: Iteration, eligible: Callable[[Worker], bool], first: int) -> int | None:
+        """Under parallel_epochs, a round has a copy for each worker that has none yet."""
+        iteration.seats.seat(filter(eligible, self._cluster.workers.values()))
+        if first not in iteration.rounds and (iteration.seats.taken or iteration.rounds):
+            iteration.rounds[first] = max(first, len(iteration.seats.taken))
+            self._store(iteration)
+        return iteration.rounds.get(first)
 
     def _hand_back(self, iteration: Iteration, is_leaving: Callable[[str], bool]) -> None:
         for book in iteration.books.values():
@@ -182,42 +204,77 @@ class Job:
                 book.leave(member)
                 self._store(iteration)
 
-    def _begin(self, client: Client, demand: pb.Demand) -> Reading:
-        cuts = list(demand.cuts)
-        name = ":".join([str(demand.epoch), *(cut.SerializeToString().hex() for cut in cuts)])
-        name += "" if self.name else f":{demand.reader}"
+    def _begin(self, client: Client, demand: pb.Demand) -> Place:
+        start, outline = demand.start, Outline.from_json(demand.start.outline)
+        share = Share(start.size, start.remainder, start.index, start.consumers)
+        # Readers with other batch sizes share the blocks, unless the order or a function depends on that.
+        order = derive([(node.op, node.sizes) for node in outline.nodes], outline.root.uses("steps") and start.size)
+        name = f"{demand.epoch}:{order:x}" + ("" if self.name else f":{demand.reader}")
         iteration = self.iterations.setdefault(name, Iteration(name))
         self.active[iteration] = None
-        if client.zone not in iteration.ledgers:
-            policy = self._policy(iteration, client.zone)
-            iteration.ledgers[client.zone] = Ledger(
-                self.dataset, cuts, policy, iteration.seen, self.totals, self._outbox, self._backlog
+        if client.zone not in iteration.zones:
+            scans, copies = self.dataset.record.description.scans, self.settings.processing_mode == pb.OFF
+            ledger = Ledger(
+                self.dataset,
+                Stream(outline, scans, share, copies),
+                start,
+                self._policy(iteration, client.zone),
+                self._costs.setdefault(order, list(map(Cost.of_sample, outline.nodes))),
+                self.totals,
+                self._outbox,
+                self._backlog,
             )
-        ledger = iteration.ledgers[client.zone]
-        reading = client.readings[demand.reader] = Reading(ledger.join(client.id, demand.reader), iteration, ledger)
-        return reading
+            iteration.zones[client.zone] = Readers(ledger, demand.epoch, local=bool(client.zone))
+        book, rest = None, Stretch(0, math.inf, start.anchor)
+        if demand.HasField("lease"):
+            book = iteration.books.setdefault(demand.lease.group, Book.opened_by(demand.lease, start.anchor))
+        reader = Reader(
+            share.in_rows_of(outline.root),
+            start.origin,
+            lambda: self._outbox.to_client(client.id).readers[demand.reader],
+            functools.partial(book.stretch, f"{client.id}/{demand.reader}") if book else lambda _: rest,
+            leases=book is not None,
+        )
+        iteration.zones[client.zone].join(reader)
+        place = client.readings[demand.reader] = Place(reader, iteration, iteration.zones[client.zone], book)
+        return place
 
     def _policy(self, iteration: Iteration, zone: str) -> Policy:
-        settings = self.settings
+        settings, eligible = self.settings, placement.eligibility(self.settings, zone)
         # An endless stream never reaches a second round of copies, so workers that join help with the first.
         own_copies = settings.processing_mode == pb.OFF and not settings.endless
 
-        def keep(releases: int) -> bool:
-            others = releases < max(len(self.clients), settings.num_consumers)
-            return settings.cross_trainer_cache or (bool(self.name) and others)
+        def owner(entry: Entry) -> Worker | None:
+            if own_copies and iteration.seats[entry.id.copy] is None:
+                iteration.seats.seat(filter(eligible, self._cluster.workers.values()))
+            return iteration.seats[entry.id.copy] if own_copies else None
 
-        owner = self._static or (lambda block: iteration.seats[block.copy] if own_copies else None)
-        return Policy(placement.eligibility(settings, zone), owner, keep, strict=bool(self.name))
+        def more_readers(joined: int) -> bool:
+            expected = max(len(self.clients), settings.num_consumers) if settings.num_consumers else 0
+            return settings.cross_trainer_cache or joined < expected
+
+        keeps = settings.cross_trainer_cache or bool(settings.num_consumers)
+        return Policy(
+            eligible,
+            self._static or owner,
+            more_readers,
+            keeps,
+            functools.partial(self._round_end, iteration, eligible),
+        )
 
     def _tidy(self, iteration: Iteration) -> None:
-        if any(ledger.readers or ledger.entries for ledger in iteration.ledgers.values()):
+        if any(zone.readers or zone.walks for zone in iteration.zones.values()):
             return
+        for zone in iteration.zones.values():
+            zone.ledger.close()
         self.active.pop(iteration, None)
-        iteration.ledgers.clear()
+        iteration.zones.clear()
         idle = [each for each in self.iterations.values() if each not in self.active]
         for old in idle[: -REMEMBERED_ITERATIONS if self.name else None]:
             del self.iterations[old.name]
             if self.leases:
                 self._outbox.records["iteration", f"{self.uid}/{old.name}"] = None
-        for old in idle[:-2]:
-            old.seen.clear()
+
+
+def _progress(book: Book, member: str) -> str:
+    return repr(book.members.get(member))

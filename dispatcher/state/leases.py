@@ -9,10 +9,12 @@ from typing import Any
 
 from dataset_core.errors import ConflictError
 from dataset_core.protos import service_pb2 as pb
+from dispatcher.scheduling.readers import Stretch
+from dispatcher.scheduling.walk import Walk
 
 
 @dataclass
-class Span:
+class Lease:
     start: int
     stop: int
     anchor_row: int
@@ -23,7 +25,7 @@ class Span:
 
 @dataclass
 class Member:
-    spans: list[Span] = field(default_factory=list)
+    spans: list[Lease] = field(default_factory=list)
     answered: int = 0
     asked: int = 0
     rows: int = 0
@@ -36,20 +38,20 @@ class Book:
     anchor_row: int
     anchor: str
     end: int | None = None
-    returned: list[Span] = field(default_factory=list)
+    returned: list[Lease] = field(default_factory=list)
     members: dict[str, Member] = field(default_factory=dict)
 
     @classmethod
-    def opened_by(cls, request: pb.LeaseRequest) -> "Book":
-        return cls(request.terms, request.anchor.row, request.anchor.row, request.anchor.cursor)
+    def opened_by(cls, request: pb.LeaseRequest, anchor: pb.Anchor) -> "Book":
+        return cls(request.terms, anchor.row, anchor.row, anchor.cursor)
 
     @classmethod
     def from_dict(cls, fields: dict[str, Any]) -> "Book":
         members = {
-            name: Member(**{**member, "spans": [Span(**span) for span in member["spans"]]})
+            name: Member(**{**member, "spans": [Lease(**span) for span in member["spans"]]})
             for name, member in fields["members"].items()
         }
-        return cls(**{**fields, "returned": [Span(**span) for span in fields["returned"]], "members": members})
+        return cls(**{**fields, "returned": [Lease(**span) for span in fields["returned"]], "members": members})
 
     @property
     def undelivered(self) -> int:
@@ -65,43 +67,45 @@ class Book:
         member.spans = [span for span in member.spans if span.serial >= request.done_serial]
         for span in member.spans:
             if span.serial == request.done_serial:
-                span.done = max(span.done, request.done_rows)
+                span.done = max(span.done, request.done_row - span.start)
         if request.serial > member.asked:
             member.asked, member.rows = request.serial, max(1, request.rows)
-        if self.anchor_row < request.anchor.row <= self.next_row:
-            self.anchor_row, self.anchor = request.anchor.row, request.anchor.cursor
-        if request.HasField("end"):
-            self.end = request.end
 
-    def answer(self, name: str, *, may_end: bool) -> pb.Lease | None:
-        """The lease last asked for, the same however often it is asked. None if that must wait."""
+    def follow(self, walk: Walk) -> None:
+        """Notes the latest anchor before the rows to be dealt, and the stream's length once that is seen."""
+        if (mark := walk.mark_before(self.next_row)) and self.anchor_row < mark.row <= self.next_row:
+            self.anchor_row, self.anchor = mark.row, mark.anchor.cursor
+        self.end = walk.row if walk.ended else self.end
+
+    def answer(self, name: str, *, may_end: bool) -> bool:
+        """Deals the lease last asked for, unless it has been dealt or must wait."""
         member = self.members[name]
-        if member.answered < member.asked:
-            span = self._next_span(member.rows)
-            if span is None and not may_end:
-                return None
-            member.answered = member.asked
-            member.spans += [dataclasses.replace(span, serial=member.asked)] if span else []
-        span = next((span for span in member.spans if span.serial == member.answered), None)
-        if span is None:
-            return pb.Lease(serial=member.answered)
-        anchor = pb.Anchor(row=span.anchor_row, cursor=span.anchor)
-        return pb.Lease(serial=span.serial, start=span.start, stop=span.stop, anchor=anchor)
+        if member.answered >= member.asked or not ((span := self._next_span(member.rows)) or may_end):
+            return False
+        member.answered = member.asked
+        member.spans += [dataclasses.replace(span, serial=member.asked)] if span else []
+        return True
+
+    def stretch(self, name: str, serial: int) -> Stretch | None:
+        if (member := self.members.get(name)) is None or serial > member.answered:
+            return None
+        span = next((span for span in member.spans if span.serial == serial), Lease(0, 0, 0, ""))
+        return Stretch(span.start, span.stop, pb.Anchor(row=span.anchor_row, cursor=span.anchor))
 
     def leave(self, name: str) -> None:
         for span in self.members.pop(name, Member()).spans:
             if span.start + span.done < self._clip(span.stop):
-                self.returned.append(Span(span.start + span.done, span.stop, span.anchor_row, span.anchor))
+                self.returned.append(Lease(span.start + span.done, span.stop, span.anchor_row, span.anchor))
         self.returned.sort(key=lambda span: span.start)
 
     def _clip(self, row: int) -> int:
         return row if self.end is None else min(row, self.end)
 
-    def _next_span(self, rows: int) -> Span | None:
+    def _next_span(self, rows: int) -> Lease | None:
         self.returned = [span for span in self.returned if span.start < self._clip(span.stop)]
         if self.returned:
             return self.returned.pop(0)
         if self._clip(self.next_row + 1) <= self.next_row:
             return None
         self.next_row += rows
-        return Span(self.next_row - rows, self.next_row, self.anchor_row, self.anchor)
+        return Lease(self.next_row - rows, self.next_row, self.anchor_row, self.anchor)

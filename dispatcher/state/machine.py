@@ -5,6 +5,7 @@ It has no sockets, threads or clock; time is what `tick` says it is.
 
 import json
 import logging
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from dataset_core import limits
@@ -18,14 +19,14 @@ from dataset_core.errors import (
 )
 from dataset_core.protos import service_pb2 as pb
 from dispatcher.datasets import Datasets, Registered
+from dispatcher.identity import is_twin
 from dispatcher.outbox import Outbox
 from dispatcher.scheduling import placement
 from dispatcher.scheduling.cluster import Attempt, Cluster, Worker
 from dispatcher.scheduling.ledger import Entry, Ledger
 from dispatcher.scheduling.scheduler import Scheduler
 from dispatcher.state.gathering import Gatherings
-from dispatcher.state.jobs import Client, Job
-from dispatcher.state.news import News
+from dispatcher.state.jobs import Client, Job, Place
 
 WORKER_TIMEOUT_SECONDS = 8.0
 RECONNECT_SECONDS = 2.0  # a client whose connection broke keeps its place this long
@@ -52,9 +53,8 @@ class State:
         self._roster = placement.Seats(worker_addresses)
         self._has_roster = bool(worker_addresses)
         self._scheduler = Scheduler(self.cluster, self.outbox)
-        self._news = News(self.cluster, self.outbox)
         self._worker_timeout = worker_timeout
-        self._swept = 0.0
+        self._swept = self._room = 0.0
 
     def restore(self, records: Iterable[tuple[str, str, bytes]]) -> None:
         """Takes the stored records: datasets, then jobs, then iterations."""
@@ -73,11 +73,23 @@ class State:
                 jobs[uid].restore_iteration(name, value)
         self.outbox.records.clear()
 
+    def register(self, record: pb.Dataset) -> str:
+        """The uid of the dataset to read. A job is described once, and all who join it adopt that."""
+        job, fresh = self.jobs.get(record.opening.job_name), not record.HasField("description")
+        twin = job.dataset if job and is_twin(job.dataset.record, record) else self.datasets.twin(record)
+        if twin and fresh:
+            return twin.record.uid
+        self.datasets.register(record, self.now)
+        return record.uid
+
     def schedule(self) -> None:
         """Hands out work. The shell calls it after each batch of events."""
         for dataset in self.datasets.unsettled:
             self._scheduler.describe(dataset, self.now)
-        self._scheduler.fill(self.now)
+        for _ in range(2):  # making room for a block may take the inputs of another
+            for job in self.jobs.values():
+                job.plan(self._room)
+            self._scheduler.fill(self.now)
 
     def tick(self, now: float) -> None:
         self.now = now
@@ -88,6 +100,7 @@ class State:
         for ledger in self._ledgers():
             self._scheduler.race_stragglers(ledger, now)
         self.gatherings.expire(now)
+        self.outbox.flush()
         if now - self._swept >= 1:
             self._swept = now
             self._sweep()
@@ -95,7 +108,10 @@ class State:
     # ---- Workers
 
     def worker_joined(self, info: pb.WorkerInfo) -> None:
-        self._news.worker_joined(self.cluster.add(info, self.now), self.clients.values())
+        worker = self.cluster.add(info, self.now)
+        for client in self.clients.values():
+            if placement.eligibility(client.job.settings, client.zone)(worker):
+                self.outbox.to_client(client.id).workers.workers.append(info)
         self.outbox.to_worker(info.id)  # the first orders tell it that it is registered
         _log.info("Worker %s joined with %d executors", info.address, info.executors)
         self._workers_changed()
@@ -126,7 +142,8 @@ class State:
             entry.ledger.evict(entry)
         self.outbox.to_worker(worker_id)  # wakes its stream, which then ends
         del self.outbox.orders[worker_id]
-        self._news.worker_left(worker, self.clients.values())
+        for client in self.clients:
+            self.outbox.to_client(client).workers.left.append(worker_id)
         self._workers_changed()
 
     def _finish(self, attempt: Attempt, report: pb.Report) -> None:
@@ -141,12 +158,12 @@ class State:
         elif attempt in subject.attempts:  # else it was dropped, and the worker has been told
             subject.attempts.remove(attempt)
             if report.HasField("outcome"):
-                subject.ledger.complete(subject, attempt, report, self.now, self.cluster.linger)
+                subject.ledger.complete(subject, attempt, report, self.now, len(self.cluster.workers))
                 self._scheduler.trim(worker, subject)
             elif failure := self._failure(subject, report, worker):
                 subject.ledger.fail(subject, failure)
             else:
-                subject.ledger.positions.get(subject.run, {}).pop(attempt.slot, None)
+                subject.ledger.positions.get(subject.id[:4], {}).pop(attempt.slot, None)
                 subject.ledger.requeue(subject)
 
     def _failure(self, subject: Entry | Registered, report: pb.Report, worker: Worker) -> pb.Failure | None:
@@ -169,6 +186,7 @@ class State:
     def _workers_changed(self) -> None:
         if self._has_roster:
             self._roster.seat(self.cluster.workers.values())
+        self._share_out()
         for job in self.jobs.values():
             job.answer_waiting()
         for ledger in self._ledgers():
@@ -179,27 +197,34 @@ class State:
     def client_opened(self, request: pb.Open) -> None:
         client = self.clients.get(request.client) or self._admit(request)
         client.absent_until = None
-        self.outbox.to_client(client.id).MergeFrom(pb.ClientUpdate(job_uid=client.job.uid, share=client.job.share))
-        self._news.all_workers(client)
+        update = self.outbox.to_client(client.id)
+        update.job_uid, update.outline = client.job.uid, client.job.dataset.record.description.outline
+        self._list_workers(client)
         client.job.answer_waiting()
 
     def client_said(self, client_id: str, message: pb.ClientMessage) -> None:
         if (client := self.clients.get(client_id)) is None:
             return
         for demand in message.demands:
+            if demand.reader not in client.readings and not demand.HasField("start"):  # it has been ended
+                self.outbox.to_client(client_id).readers[demand.reader].closed = demand.closed
+                continue
             try:
-                reading = client.job.demand(client, demand)
+                place = client.job.demand(client, demand)
             except DataServiceError as error:
                 self.outbox.to_client(client_id).readers[demand.reader].failure.CopyFrom(to_failure(error))
                 demand.closed = True
             if demand.closed:
-                self._abort(client.readings[demand.reader].ledger, client, demand.reader)
+                self._abort(client.readings[demand.reader], client, demand.reader)
                 self.outbox.to_client(client_id).readers[demand.reader].closed = True
-            elif demand.unreachable and demand.awaited:
-                self._scheduler.move_from_unreachable(reading.ledger)
+            elif demand.unreachable and demand.HasField("start"):
+                ledger = place.zone.ledger
+                ledger.latest_unreachable = place.reader.unreachable
+                ledger.unreachable |= place.reader.unreachable
+                self._scheduler.move_from_unreachable(ledger)
         if message.refresh:
             client.job.totals.refreshes += 1
-            self._news.all_workers(client)
+            self._list_workers(client)
         if message.bye:
             self._remove_client(client)
 
@@ -207,8 +232,10 @@ class State:
         if client := self.clients.get(client_id):
             client.absent_until = self.now + RECONNECT_SECONDS
 
-    def take_update(self, client_id: str) -> pb.ClientUpdate | None:
-        return self._news.take(client) if (client := self.clients.get(client_id)) else None
+    def _list_workers(self, client: Client) -> None:
+        eligible = placement.eligibility(client.job.settings, client.zone)
+        workers = [worker.info for worker in self.cluster.workers.values() if eligible(worker)]
+        self.outbox.to_client(client.id).workers.CopyFrom(pb.WorkerList(workers=workers, whole=True))
 
     def _admit(self, request: pb.Open) -> Client:
         name, settings = request.job_name, request.settings
@@ -227,7 +254,7 @@ class State:
             raise LimitError(f"the dispatcher has its limit of {limits.OPEN_JOBS} open jobs; close unused datasets")
         else:
             job = self._new_job(request.client, name, dataset, settings)
-            self._news.share_out(self.jobs.values())
+            self._share_out()
         zone = placement.zone_of(settings, request.host, not name, self.cluster.workers.values())
         client = job.clients[request.client] = self.clients[request.client] = Client(request.client, job, zone)
         self._store(job)
@@ -238,17 +265,17 @@ class State:
         self.jobs[name or uid] = job
         return job
 
-    def _abort(self, ledger: Ledger, client: Client, number: int) -> None:
+    def _abort(self, place: Place, client: Client, number: int) -> None:
         """Ends a reading. If it was the ledger's last, functions still running for it are stopped."""
         client.job.end_reading(client, number)
-        for attempt in () if ledger.readers else self.cluster.attempts.values():
-            if isinstance(attempt.subject, Entry) and attempt.subject.ledger is ledger:
+        for attempt in () if place.zone.readers else self.cluster.attempts.values():
+            if isinstance(attempt.subject, Entry) and attempt.subject.ledger is place.zone.ledger:
                 self.outbox.to_worker(attempt.slot.worker.id).abort.append(attempt.ticket)
 
     def _remove_client(self, client: Client) -> None:
         job = client.job
-        for number, reading in list(client.readings.items()):
-            self._abort(reading.ledger, client, number)
+        for number, place in list(client.readings.items()):
+            self._abort(place, client, number)
         job.remove(client)
         del self.clients[client.id]
         self.outbox.to_client(client.id)  # wakes its stream, which then ends
@@ -279,10 +306,26 @@ class State:
     def _ledgers(self) -> Iterator[Ledger]:
         return (ledger for job in self.jobs.values() for ledger in job.ledgers())
 
+    def _share_out(self) -> None:
+        """A job looks ahead for an equal part of the executors, or for as many as it keeps busy.
+
+        If each looked ahead for the whole cluster, the ledgers would grow as jobs times executors.
+        """
+        workers = self.cluster.workers.values()
+        executors, busy = sum(len(worker.slots) for worker in workers), Counter[Ledger]()
+        self._room = max(1.0, sum(worker.budget for worker in workers) / 4)
+        for slot in (slot for worker in workers for slot in worker.slots if slot.queue):
+            if isinstance(subject := slot.queue[0].subject, Entry):
+                busy[subject.ledger] += 1
+        for job in self.jobs.values():
+            own = sum(busy[ledger] for ledger in job.ledgers())
+            job.executors = min(executors, max(2 * own, 8, executors // len(self.jobs)))
+
     def _sweep(self) -> None:
         for job in self.jobs.values():
             job.answer_waiting()
-        self._news.share_out(self.jobs.values())
+            job.tell_of_progress()
+        self._share_out()
         active = self.datasets.sweep({job.dataset for job in self.jobs.values()}, self.now)
         for attempt in self.cluster.attempts.values():
             # Nobody waits for this description any more, and its function may never return.

@@ -1,0 +1,337 @@
+"""Computing one block, on any level."""
+
+import json
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from dataset_core.arrays import picks
+from dataset_core.compute import released
+from dataset_core.compute.batches import with_valid
+from dataset_core.compute.chain import Chain
+from dataset_core.compute.describe import Prepared, check_row_size, common_schema
+from dataset_core.compute.gathering import Fetch, Gathering, Piece, in_order_of
+from dataset_core.compute.on_demand import OnDemand
+from dataset_core.compute.reading import no_rows
+from dataset_core.compute.samples import schemas_after
+from dataset_core.compute.scans import Scan
+from dataset_core.compute.sizes import MOST_WINDOW_BYTES
+from dataset_core.errors import DataServiceError, changed_rows, from_failure, to_failure
+from dataset_core.order.blocks import Block, BlockId, handy_rows, is_same
+from dataset_core.order.cursor import Context, Sink, tally
+from dataset_core.order.cutting import OVERRUN
+from dataset_core.order.outline import Node
+from dataset_core.order.permutations import permutation
+from dataset_core.order.stream import Stream, pass_lap
+from dataset_core.plan.plan import Plan
+from dataset_core.protos import service_pb2 as pb
+from dataset_core.seeds import derive, scramble
+from dataset_core.stages.base import BlockRun
+from dataset_core.stages.builtin import Shuffle
+
+SLICE_ROWS = 1024  # go through the stages at once, unless a group has more
+
+
+@dataclass(frozen=True)
+class Computed:
+    batch: pa.RecordBatch
+    outcome: pb.Outcome
+    seconds: list[float]  # getting the rows, then each stage
+    error: DataServiceError | None  # the outcome's failure, with its cause
+
+
+class Computer:
+    """The blocks of one stream."""
+
+    def __init__(
+        self, stream: Stream, plan: Plan, prepared: Prepared, filler: pa.RecordBatch, chain_of: Callable[[Node], Chain]
+    ) -> None:
+        self.stream, self._nodes, self._filler, self._chain_of = stream, stream.outline.nodes, filler, chain_of
+        self._stages, self._skips = plan.stages, plan.skip_budget > 0
+        self._scans: dict[int, Scan] = {}
+        self._schemas: dict[int, list[pa.Schema]] = {}  # of each node's input, then after each of its stages
+        for node in self._nodes:
+            if node.op == "scan":
+                schema, number = prepared.read[node.count or 0], node.count or 0
+                self._scans[node.number] = Scan(
+                    node, stream.spans(node), plan.sources[number], prepared.splits[number], schema
+                )
+            else:
+                schema = common_schema([self._schemas[each.number][-1] for each in node.inputs])
+                schema = with_valid(schema) if node.op == "steps" and len(schema) else schema
+            learned = map(prepared.learned.get, node.stages)
+            self._schemas[node.number] = [schema, *schemas_after(chain_of(node).stages, schema, learned)]
+        self._wanted: dict[int, pa.Schema] = {}  # the columns, in the order that a node's reader has them
+        self._note_reader(stream.outline.root, None)
+        self._own: dict[tuple[BlockId, int, str], pa.RecordBatch] = {}  # inputs that it had to compute itself
+
+    def compute(self, block: Block, fetch: Fetch, seconds: float = math.inf) -> Computed:
+        """A block above level 0 stops after any group once it has taken far longer than `seconds`, or far more room."""
+        node = self._nodes[block.id.node]
+        if node.op == "scan":
+            made = self._read(node, block.id)
+        else:
+            made = (
+                self._passes(node, block, seconds) if node.op == "passes" else self._gather(node, block, fetch, seconds)
+            )
+        batch = in_order_of(self._wanted[node.number], made.batch) if len(made.batch) else made.batch
+        check_row_size(0 if node.wrapped else batch.nbytes / max(1, len(batch)), self.place(block))
+        made.outcome.rows, made.outcome.bytes = len(batch), batch.get_total_buffer_size()
+        if made.error:
+            made.outcome.failure.CopyFrom(to_failure(made.error))
+        return replace(made, batch=batch)
+
+    def place(self, block: Block) -> str:
+        """Names a block for people."""
+        node = self._nodes[block.id.node]
+        if node.op == "scan":
+            return self._scans[node.number].place(block.id)
+        cursor, sink = self.stream.below(block.id, block.anchor, block.known), Sink(listed=False)
+        if node.op == "passes" or not cursor.advance(block.input_rows, sink) or not sink.blocks:
+            return f"passes {block.id.part} to {block.stop - 1} of `repeat`"
+        first = next(iter(sink.blocks))
+        scan = self._scans.get(first.id.node)
+        if scan and node.aligned and self._nodes[first.id.node].keeps_count:
+            row = scan.first_row(first.id) + sink.parts[0][0]
+            return f"rows {row} to {row + block.input_rows - 1} of {scan.name(first.id)}"
+        others = f" and {len(sink.blocks) - 1} other places" if len(sink.blocks) > 1 else ""
+        return f"{block.input_rows} rows from {scan.place(first.id) if scan else self._file_under(node)}{others}"
+
+    def close(self) -> None:
+        self._own = {}
+        for scan in self._scans.values():
+            scan.close()
+
+    def _file_under(self, node: Node) -> str:
+        return self.stream.scans[next(node.walk()).count or 0].summary
+
+    def _note_reader(self, node: Node, wanted: pa.Schema | None) -> None:
+        schemas = self._schemas[node.number]
+        self._wanted[node.number] = wanted = schemas[-1] if wanted is None else wanted
+        for each in node.inputs:
+            self._note_reader(each, None if node.op == "steps" else schemas[0] if node.stages else wanted)
+
+    def _seeds(self, node: Node, block: BlockId) -> Sequence[int | None]:
+        stages = self._chain_of(node).stages
+        if self.stream.outline.old:
+            return released.seeds(node, stages, block)
+        if node.op == "scan":
+            return [self._shuffle_seed(node, block)] * len(stages)
+        # Only functions are counted, so that a `select` before one leaves its draws as they are.
+        below = node.inputs[0]
+        codes = [bool(self._stages[number].code) for each in (*below.walk(), node) for number in each.stages]
+        seeds = [each.seed for each in below.walk() if each.op in ("scan", "shuffle")]
+        first = len(codes) - len(stages)
+        return [derive(seeds, sum(codes[: first + i]), node.salt, block.copy, block.lap) for i in range(len(stages))]
+
+    def _shuffle_seed(self, node: Node, block: BlockId) -> int:
+        return derive(node.seed, *block[1:])
+
+    # ---- Level 0
+
+    def _read(self, node: Node, block: BlockId) -> Computed:
+        scan, began = self._scans[node.number], time.perf_counter()
+        read, numbers = scan.read(block)
+        run = BlockRun(
+            scan.split(block).label, scan.place(block), self._skips, lambda row: scan.trace(block, int(numbers[row]))
+        )
+        run.failure, reading = read.failure, time.perf_counter() - began
+        passage = self._chain_of(node).run(read.batch, run, self._seeds(node, block), self._schemas[node.number][1:])
+        first_skipped = run.first_skipped
+        outcome = pb.Outcome(
+            last=read.last,
+            first_row=int(numbers[0]) if isinstance(numbers, range) else 0,
+            skipped=len(run.skipped),
+            first_skipped=to_failure(first_skipped).message if first_skipped else "",
+            digest=run.notes.get(0, 0),
+            buckets=None if run.buckets is None else run.buckets.tobytes(),
+        )
+        batch = passage.batches[-1]
+        return Computed(
+            no_rows(pa.schema([])) if batch is None else batch, outcome, [reading, *passage.seconds], run.failure
+        )
+
+    # ---- Upper levels
+
+    def _gather(self, node: Node, block: Block, fetch: Fetch, seconds: float) -> Computed:
+        began, stream, chain = time.perf_counter(), self.stream, self._chain_of(node)
+        cursor, sink = stream.below(block.id, block.anchor, block.known), Sink(listed=True)
+        if cursor.advance(block.input_rows, sink) != block.input_rows:
+            raise cursor.context.failure or DataServiceError("a block's anchor does not lead to its rows")
+        self._own = {key: rows for key, rows in self._own.items() if self._is_still_of_use(key[0], sink)}
+        inputs, group = Gathering(sink, lambda pieces: self._get(pieces, fetch)), stream.group_rows(node)
+        run = BlockRun(
+            "",
+            "",
+            self._skips,
+            lambda row: self._trace(inputs, row),
+            block.id.part,
+            group,
+            node.sizes.draw_rows or group,
+        )
+        run.most_seconds = OVERRUN * seconds
+        stored = any(self._nodes[each.id.node].stored for each in inputs.blocks)
+        whole = self._take(node, inputs, 0, block.input_rows) if stored else None
+        outputs: list[pa.RecordBatch] = []
+        origins: list[NDArray[np.int64]] = [np.arange(0)]
+        seeds, spent, buckets, size, done = self._seeds(node, block.id), np.zeros(len(chain.stages)), b"", 0, 0
+        for start, stop in self._slices(node, block, lambda: size / max(1, done)):
+            batch = self._take(node, inputs, start, stop) if whole is None else whole[start:stop]
+            run.file, run.place = self._label(node, inputs, start, stop)
+            if block.cut_short and stop == block.input_rows:
+                run.failure, run.stop = from_failure(block.cut_short), stop - 1
+            if seconds < math.inf:
+                run.most_rows = OVERRUN * max(
+                    SLICE_ROWS, handy_rows(size / max(1, sum(map(len, outputs)))) if outputs else 0
+                )
+            passage = chain.run(batch, run, seeds, self._schemas[node.number][1:], start, node.sizes.call_rows)
+            spent += passage.seconds
+            done = stop if run.stop is None else run.stop
+            if (made := passage.batches[-1]) is not None and len(made):
+                # A function of many rows may use its memory again for the next slice.
+                reused = stop < block.input_rows and not all(stage.row_wise for stage in chain.stages)
+                outputs.append(picks.gather([made], None) if reused else made)
+                origins.append(run.origins)
+                size += made.nbytes
+                buckets += b"" if run.buckets is None else run.buckets.tobytes()
+            too_large = (
+                seconds < math.inf and size > OVERRUN * handy_rows(size / done) * size / done
+                if done and size
+                else False
+            )
+            if run.stop is not None or too_large or time.perf_counter() - began > run.most_seconds:
+                break
+        outcome = self._outcome(node, run, np.concatenate(origins), block.input_rows if run.failure else done)
+        outcome.buckets = buckets
+        rows = pa.concat_batches(outputs) if len(outputs) > 1 else outputs[0] if outputs else no_rows(pa.schema([]))
+        return Computed(rows, outcome, [time.perf_counter() - began - spent.sum(), *spent.tolist()], run.failure)
+
+    def _slices(self, node: Node, block: Block, row_bytes: Callable[[], float]) -> Iterator[tuple[int, int]]:
+        """Whole groups. They start few, in case these rows are not like those that the block was sized by."""
+        group, start, rows = self.stream.group_rows(node), 0, SLICE_ROWS / 4
+        if (
+            not any(stage.code or not stage.never_adds for stage in self._chain_of(node).stages)
+            and node.inputs[0].has_blocks
+        ):
+            rows = block.input_rows
+        while start < block.input_rows:
+            stop = min(block.input_rows, start + max(1, math.ceil(rows / group)) * group)
+            yield start, stop
+            start, rows = stop, handy_rows(row_bytes()) / 4
+            rows = min(rows, SLICE_ROWS) if any(stage.code for stage in self._chain_of(node).stages) else 4 * rows
+
+    def _take(self, node: Node, inputs: Gathering, start: int, stop: int) -> pa.RecordBatch:
+        below = node.inputs[0]
+        while below.op not in ("steps", "level") and below.counts == "steps":
+            below = below.inputs[0]
+        if below.op == "steps":
+            return inputs.steps(start, stop, self._filler, self.stream.outline.bucketing)
+        return inputs.rows(start, stop)
+
+    def _outcome(self, node: Node, run: BlockRun, origins: NDArray[np.int64], input_rows: int) -> pb.Outcome:
+        skipped = sorted(row for row in run.skipped if run.stop is None or row < run.stop)
+        outcome = pb.Outcome(input_rows=input_rows, skipped=len(skipped), skipped_at=skipped)
+        if skipped and run.first_skipped:
+            outcome.first_skipped = to_failure(run.first_skipped).message
+        if node.keeps_count and not (run.failure or node.wrapped):
+            return outcome
+        groups = (run.stop or 0) // run.group_rows + 1 if run.failure else -(-input_rows // run.group_rows)
+        counts = np.bincount(origins // run.group_rows, minlength=groups)
+        sums = np.append(np.uint64(0), scramble((origins % run.group_rows).view(np.uint64)).cumsum())
+        digests = np.diff(sums[np.append(0, counts.cumsum())])
+        for group, note in run.notes.items():
+            digests[group : group + 1] += np.uint64(note)
+        outcome.group_counts, outcome.group_digests = counts.astype("<u4").tobytes(), digests.astype("<u4").tobytes()
+        return outcome
+
+    def _passes(self, node: Node, block: Block, seconds: float) -> Computed:
+        began, ledger, outputs, counts, outcome = time.perf_counter(), OnDemand(self), [], [], pb.Outcome()
+        plain = not any(each.shuffled or each.op == "shuffle" or self._has_code(each) for each in node.walk())
+        for turn in range(block.id.part, block.stop):
+            if not (plain and outputs and not outcome.skipped):  # else every pass is like the first
+                context, sink = Context(self.stream, ledger), Sink(listed=True)
+                cursor = self.stream.build(node.inputs[0], context, block.id.copy, pass_lap(node, block.id.lap, turn))
+                count = cursor.advance(1 << 30, sink)
+                rows = Gathering(sink, lambda pieces: self._get(pieces, ledger.fetch)).rows(0, count) if count else None
+                outcome.skipped_at.extend([turn - block.id.part] * tally(cursor.state(), "skipped"))
+                outcome.skipped = len(outcome.skipped_at)
+            outputs += [] if rows is None else [rows]
+            counts.append(count)
+            if context.failure or time.perf_counter() - began > OVERRUN * seconds:
+                break
+        outcome.input_rows = block.input_rows if context.failure else len(counts)
+        outcome.group_counts, outcome.first_skipped = np.array(counts, "<u4").tobytes(), ledger.first_skipped
+        batch = pa.concat_batches(outputs) if outputs else no_rows(pa.schema([]))
+        return Computed(
+            batch, outcome, [time.perf_counter() - began], context.failure and ledger.original(context.failure)
+        )
+
+    def _has_code(self, node: Node) -> bool:
+        return any(self._stages[number].code for number in node.stages)
+
+    # ---- Inputs
+
+    def _get(self, pieces: Sequence[Piece], fetch: Fetch) -> list[pa.RecordBatch]:
+        found = iter(fetch([piece for piece in pieces if self._nodes[piece[0].id.node].stored]))
+        batches = []
+        for block, rows in pieces:
+            if not self._nodes[block.id.node].stored:
+                read = self._scans[block.id.node].take(block.id, rows)
+                if read.failure:
+                    raise read.failure
+                batches.append(in_order_of(self._wanted[block.id.node], read.batch))
+            else:
+                batch = next(found)
+                batches.append(
+                    picks.gather([picks.cut(self._again(block, fetch), rows)], None) if batch is None else batch
+                )
+        return batches
+
+    def _again(self, block: Block, fetch: Fetch) -> pa.RecordBatch:
+        """An input that is not within reach. Some are kept, as the next blocks will want the same window."""
+        key = (block.id, block.input_rows, json.dumps(block.anchor))
+        if key in self._own:
+            return self._own[key]
+        made = self.compute(block, fetch)
+        assert block.outcome is not None
+        if not is_same(block.outcome, made.outcome):
+            raise made.error or changed_rows(block.outcome.rows, made.outcome.rows)
+        if sum(rows.get_total_buffer_size() for rows in self._own.values()) < MOST_WINDOW_BYTES / 2:
+            self._own[key] = picks.gather([made.batch], None)
+        return made.batch
+
+    def _is_still_of_use(self, block: BlockId, sink: Sink) -> bool:
+        same_level = [each.id for each in sink.blocks if each.id.node == block.node]
+        return not same_level or block in same_level
+
+    def _label(self, node: Node, inputs: Gathering, start: int, stop: int) -> tuple[str, str]:
+        """The file of some input rows, and their place in words."""
+        block, row = inputs.origin(start) or (None, 0)
+        scan = self._scans.get(block.id.node) if block else None
+        if not (scan and block):
+            return "", f"{stop - start} rows from {self._file_under(node)}"
+        if (node.aligned and not self._nodes[block.id.node].shuffled == "rows") or not self._nodes[
+            block.id.node
+        ].stored:
+            first = scan.first_row(block.id) + row
+            return scan.split(block.id).label, f"rows {first} to {first + stop - start - 1} of {scan.name(block.id)}"
+        others = f" and {len(inputs.blocks) - 1} other places" if len(inputs.blocks) > 1 else ""
+        return scan.split(block.id).label, f"{stop - start} rows from {scan.place(block.id)}{others}"
+
+    def _trace(self, inputs: Gathering, row: int) -> tuple[str, str] | None:
+        block, row = inputs.origin(row) or (None, 0)
+        if block is None or block.outcome is None or (scan := self._scans.get(block.id.node)) is None:
+            return None
+        node, stages = self._nodes[block.id.node], self._chain_of(self._nodes[block.id.node]).stages
+        if block.outcome.skipped or not all(stage.keeps_count or isinstance(stage, Shuffle) for stage in stages):
+            return scan.split(block.id).label, f"one of {scan.place(block.id)}"
+        for _ in (stage for stage in stages if isinstance(stage, Shuffle)):
+            row = int(permutation(block.outcome.rows, self._shuffle_seed(node, block.id))[row])
+        if block.outcome.first_row:
+            return scan.trace(block.id, block.outcome.first_row + row)
+        return scan.trace(block.id, int(scan.numbers(block.id, range(row, row + 1))[0]))

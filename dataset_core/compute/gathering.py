@@ -1,0 +1,73 @@
+"""Bringing the input rows of an upper block together."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from dataset_core.arrays import picks
+from dataset_core.arrays.picks import Rows
+from dataset_core.compute.batches import VALID
+from dataset_core.order.blocks import Block
+from dataset_core.order.cursor import Sink
+from dataset_core.order.outline import Bucketing
+from dataset_core.order.permutations import ROW_BITS, Refs
+from dataset_core.order.windows import BUCKET_SHIFT, FILLER
+from dataset_core.stages.sequences import padded
+
+Piece = tuple[Block, Rows]
+#: Gives those pieces that are stored within reach. They need stay valid only until the block is computed.
+Fetch = Callable[[Sequence[Piece]], Sequence[pa.RecordBatch | None]]
+
+
+def in_order_of(schema: pa.Schema, batch: pa.RecordBatch) -> pa.RecordBatch:
+    """The inputs of `mix` and `concat` may have their columns in other orders."""
+    if batch.schema.equals(schema):
+        return batch
+    return pa.RecordBatch.from_arrays(batch.select(schema.names).columns, schema=schema)
+
+
+def as_steps(
+    rows: pa.RecordBatch, valid: NDArray[np.bool_], buckets: NDArray[np.int64], bucketing: Bucketing | None
+) -> pa.RecordBatch:
+    """Marks the real rows, and pads each to the length of its step's bucket."""
+    for name in bucketing.columns if bucketing else ():
+        assert bucketing is not None
+        place, widths = rows.schema.get_field_index(name), np.take(bucketing.lengths, buckets)
+        rows = rows.set_column(place, rows.field(place), padded(rows[name], name, widths, bucketing.pad))
+    return rows.append_column(VALID, pa.array(valid))
+
+
+class Gathering:
+    """The rows that a cursor has listed."""
+
+    def __init__(self, sink: Sink, get: Callable[[Sequence[Piece]], list[pa.RecordBatch]]) -> None:
+        self.blocks, self._get = list(sink.blocks), get
+        only = sink.parts[0] if len(sink.parts) == 1 else None
+        self._refs: range | Refs = only if isinstance(only, range) else sink.refs()
+
+    def origin(self, row: int) -> tuple[Block, int] | None:
+        number, place = divmod(int(self._refs[row]) & FILLER, 1 << ROW_BITS)
+        return (self.blocks[number], place) if number < len(self.blocks) else None
+
+    def rows(self, start: int, stop: int) -> pa.RecordBatch:
+        """In memory that the stages may change."""
+        return self._gather(self._refs[start:stop], None)
+
+    def steps(self, start: int, stop: int, filler: pa.RecordBatch, bucketing: Bucketing | None) -> pa.RecordBatch:
+        refs = np.asarray(self._refs[start:stop])
+        valid = refs & FILLER != FILLER
+        rows = self._gather(np.where(valid, refs & FILLER, len(self.blocks) << ROW_BITS), filler)
+        return as_steps(rows, valid, refs >> BUCKET_SHIFT, bucketing)
+
+    def _gather(self, refs: range | Refs, filler: pa.RecordBatch | None) -> pa.RecordBatch:
+        if isinstance(refs, range):
+            number, row = divmod(refs.start, 1 << ROW_BITS)
+            picked = picks.Picks([(number, range(row, row + len(refs)))], None)
+        else:
+            picked = picks.group(refs)
+        pieces = self._get([(self.blocks[number], rows) for number, rows in picked.pieces if number < len(self.blocks)])
+        if filler is not None and len(pieces) < len(picked.pieces):
+            pieces.append(picks.cut(filler, picked.pieces[-1][1]))
+        return picks.gather(pieces, picked.order)

@@ -1,0 +1,97 @@
+"""Reading the blocks of level 0."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from dataset_core.arrays.picks import Rows
+from dataset_core.compute import released
+from dataset_core.compute.bundles import bundled
+from dataset_core.compute.parts import OpenReaders, PartReader
+from dataset_core.compute.reading import Read, take_rows
+from dataset_core.order.blocks import BlockId, Spans
+from dataset_core.order.outline import Node
+from dataset_core.order.permutations import permute
+from dataset_core.seeds import derive
+from dataset_core.sources.base import IndexedSource, Source, Split
+
+
+class Scan:
+    """One source in one process, as one node of an outline reads it."""
+
+    def __init__(self, node: Node, spans: Spans, source: Source, splits: Sequence[Split], schema: pa.Schema) -> None:
+        self._node, self._spans, self._source, self._schema = node, spans, source, schema
+        self._splits, self._bundles = splits, dict[int, Split]()
+        self._readers = OpenReaders()
+
+    def split(self, block: BlockId) -> Split:
+        if block.split not in self._bundles:  # kept, since reading one teaches it the true sizes of its members
+            self._bundles[block.split] = bundled([self._splits[i] for i in self._spans.spans[block.split].splits])
+        return self._bundles[block.split]
+
+    def numbers(self, block: BlockId, rows: Rows | None = None) -> range | NDArray[np.int64]:
+        """The places in their split of a block's rows, or of some of them, as they are read."""
+        span, within = self._spans.spans[block.split], self._spans.rows_of(block)
+        scattered = self._node.indexed and self._node.shuffled == "rows"
+        spread = not (self._node.indexed or self._node.sizes.sequential)
+        if isinstance(rows, range):
+            within, rows = within[rows.start : rows.stop], None
+        if rows is None and not (scattered or spread):
+            return range(span.start + within.start, span.start + within.stop)
+        places = np.arange(within.start, within.stop) if rows is None else within.start + rows.astype(np.int64)
+        if spread:
+            return span.start + released.spread(places, span.rows)
+        seed = derive(self._node.seed, 0, block.copy, block.lap)
+        return span.start + (permute(places, span.rows, seed) if scattered else places)
+
+    def place(self, block: BlockId) -> str:
+        """Names a block for people."""
+        split = self.split(block)
+        if not (self._node.indexed or self._node.sizes.sequential):
+            return f"some of rows {split.first_row} to {split.first_row + split.rows - 1} of {split.label}"
+        first = self.first_row(block)
+        return f"rows {first} to {first + len(self._spans.rows_of(block)) - 1} of {self.name(block)}"
+
+    def first_row(self, block: BlockId) -> int:
+        return self.split(block).first_row + self._spans.spans[block.split].start + self._spans.rows_of(block).start
+
+    def name(self, block: BlockId) -> str:
+        shuffled = "the shuffled " * (self._node.indexed and self._node.shuffled == "rows")
+        return self.split(block).label or shuffled + self._source.name
+
+    def trace(self, block: BlockId, number: int) -> tuple[str, str]:
+        """The file of a row of a block's split, and its place in words."""
+        file, row = self.split(block).origin(self.split(block).first_row + number)
+        return file, f"row {row}" + (f" of {file}" if file else "")
+
+    def take(self, block: BlockId, rows: Rows | None = None) -> Read:
+        assert isinstance(self._source, IndexedSource)
+        return take_rows(self._source, self.numbers(block, rows), self._schema, self.split(block))
+
+    def read(self, block: BlockId) -> tuple[Read, range | NDArray[np.int64]]:
+        """The block's rows, and their places in the split."""
+        numbers, sizes, span = self.numbers(block), self._node.sizes, self._spans.spans[block.split]
+        if self._node.indexed:
+            return self.take(block), numbers
+        if not isinstance(numbers, range):
+            return released.read_spread(self._source, self.split(block), self._schema, numbers), numbers
+        counted = self._source.counted
+        ends = counted and numbers.stop == span.start + span.rows
+        reader = self._readers.take(block[:4], block.part, 2 * sizes.open_splits + 4) or PartReader(
+            self._source,
+            self.split(block),
+            self._schema,
+            len(numbers) if ends and not block.part else span.block_rows,
+            0 if counted else sizes.block_bytes,
+        )
+        read = reader.read(block.part, numbers)
+        if ends or read.failure:
+            reader.close()
+        else:  # also after the last block of an uncounted split: blocks beyond it may have been drawn
+            self._readers.keep(block[:4], reader)
+        return read, range(reader.first_row, reader.first_row + len(numbers))
+
+    def close(self) -> None:
+        self._readers.close()

@@ -1,0 +1,201 @@
+"""Cursors that take a window of rows from another stream and rearrange it: shuffles, length buckets and steps."""
+
+import abc
+import math
+import zlib
+
+import numpy as np
+
+from dataset_core.errors import CheckpointError
+from dataset_core.order.blocks import State
+from dataset_core.order.cursor import Cursor, Need, Planner, Sink
+from dataset_core.order.level import LevelCursor
+from dataset_core.order.permutations import ROW_BITS, Refs, permutation, permute
+from dataset_core.order.scan import changed_survivors
+from dataset_core.seeds import derive
+
+#: Under `bucket_by_length`, a reference carries a bucket above this bit.
+BUCKET_SHIFT = 56
+MOST_BUCKETS = 127
+#: Stands for a row that fills up the last step.
+FILLER = (1 << BUCKET_SHIFT) - 1
+
+
+class _Windowed(Cursor):
+    """Its position is the state below at the start of the window, and a number of rows."""
+
+    def __init__(self, inner: Cursor, steps: int, step: int) -> None:
+        super().__init__(inner.context)
+        self._inner, self._usual = inner, [steps, step]
+        self._number = 0
+        self._begin()
+
+    @abc.abstractmethod
+    def arrange(self, window: Sink, rows: int, wanted: range) -> Refs:
+        """Some rows of the window's new order."""
+
+    def length(self, rows: int) -> int:
+        """How many rows a window gives that took these."""
+        return rows
+
+    def digest(self, window: Sink) -> str | None:
+        """Changes with the rows that the window holds."""
+        inner = self._inner
+        return f"{derive(inner.row, inner.within):016x}" if isinstance(inner, LevelCursor) else None
+
+    def advance(self, count: int, sink: Sink | None) -> int:
+        moved = 0
+        while moved < count and (window := self._window or self._load(sink)):
+            step = min(count - moved, self.length(self._rows) - self._row)
+            if sink is not None and step:
+                bases = np.array([sink.base(block) for block in window.blocks], np.int64)
+                if sink.listed:
+                    sink.parts.append(
+                        _renumbered(self.arrange(window, self._rows, range(self._row, self._row + step)), bases)
+                    )
+            self._row, moved = self._row + step, moved + step
+            if self._row >= self.length(self._rows):
+                self._number += 1
+                self._begin()
+        return moved
+
+    def prepare(self, need: Need, planner: Planner) -> None:
+        size = math.prod(self._shape)
+        most = need.most if need.most == math.inf else math.ceil((self._row + need.most) / size) * size
+        rows = self._row + need.rows + size  # the next window fills as this one empties
+        own = planner.need(rows, most, need.share)
+        own.bytes *= 2
+        self._inner.prepare(own, planner)
+        need.cover(math.inf if own.met and need.most == math.inf else max(0, rows - own.rows - self._row))
+        need.most = 0 if own.met else need.most
+
+    def state(self) -> State:
+        before = self._inner.state() if self._window is None and not self._failed else self._before
+        return {"pool": self._number, "shape": self._shape, "row": self._row, "counts": self._digest, "of": before}
+
+    def restore(self, state: State) -> None:
+        self._inner.restore(state["of"])
+        self._number, self._row, self._digest = state["pool"], state["row"], state["counts"]
+        if self._row:  # it is finished as it was begun, even for a reader with another step
+            self._shape = list(state["shape"])
+
+    def _begin(self) -> None:
+        self._window: Sink | None = None
+        self._shape, self._row, self._rows, self._failed = self._usual, 0, 0, False
+        self._digest: str | None = None
+
+    def _load(self, sink: Sink | None) -> Sink | None:
+        self._before, window = self._inner.state(), Sink(listed=sink is None or sink.listed)
+        self._rows = self._inner.advance(math.prod(self._shape), window)
+        self._failed = self.context.blocked
+        if self._failed or not self._rows:
+            return None
+        digest = self.digest(window)
+        if self._row > self.length(self._rows) or (self._row and self._digest and digest != self._digest):
+            self._failed = True
+            self.context.fail(changed_survivors())
+            return None
+        self._window, self._digest = window, digest
+        return window
+
+
+def _renumbered(refs: Refs, bases: Refs) -> Refs:
+    """References to a window's blocks, as references to the same blocks in a sink."""
+    shifts = np.append(bases - (np.arange(len(bases)) << ROW_BITS), 0)
+    if not shifts.any():
+        return refs
+    moved: Refs = refs + shifts[np.minimum((refs & FILLER) >> ROW_BITS, len(bases))]
+    return moved
+
+
+class Shuffle(_Windowed):
+    """Permutes each window in full. After `batch`, it permutes whole steps."""
+
+    def __init__(self, inner: Cursor, window: int, step: int, seed: int) -> None:
+        super().__init__(inner, window, step)
+        self._seed = seed
+
+    def arrange(self, window: Sink, rows: int, wanted: range) -> Refs:
+        places, step, seed = np.arange(wanted.start, wanted.stop), self._shape[1], derive(self._seed, self._number)
+        if step == 1:
+            return window.refs(permute(places, rows, seed))
+        return window.refs(permute(places // step, rows // step, seed) * step + places % step)
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        if self._shape[1] != self._usual[1]:
+            raise CheckpointError(
+                "a `shuffle` after `batch` can be resumed only with the batch size and the number of consumers "
+                "that it was saved with. Use those, or write `.shuffle()` before `.batch(...)` in a new run."
+            )
+
+
+class Buckets(_Windowed):
+    """Sorts a window of whole steps by bucket, cuts it into steps again and shuffles those.
+
+    What is left of one bucket shares a step with the next, so no row waits for a later window and none is made up.
+    """
+
+    def __init__(self, inner: Cursor, steps: int, step: int, seed: int) -> None:
+        super().__init__(inner, steps, step)
+        self._seed = seed
+
+    def arrange(self, window: Sink, rows: int, wanted: range) -> Refs:
+        refs, tables = window.refs(), [block.outcome.buckets if block.outcome else b"" for block in window.blocks]
+        starts = np.cumsum([0, *map(len, tables)])
+        buckets = np.frombuffer(b"".join(tables), np.uint8)[starts[refs >> ROW_BITS] + (refs & (1 << ROW_BITS) - 1)]
+        order, step = np.argsort(buckets, kind="stable"), self._shape[1]
+        whole = order[: len(order) - len(order) % step].reshape(-1, step)
+        whole[:] = whole[permutation(len(whole), derive(self._seed, self._number))]
+        order = order[wanted.start : wanted.stop]
+        arranged: Refs = buckets[order].astype(np.int64) << BUCKET_SHIFT | refs[order]
+        return arranged
+
+    def digest(self, window: Sink) -> str | None:
+        if not isinstance(self._inner, LevelCursor):
+            return None
+        tables, checksum = [block.outcome.buckets if block.outcome else b"" for block in window.blocks], 0
+        for part in window.parts:
+            block, row = divmod(int(part[0]), 1 << ROW_BITS)
+            checksum = zlib.crc32(tables[block][row : row + len(part)], checksum)
+        return f"{checksum:08x}{super().digest(window)}"
+
+
+class Steps(_Windowed):
+    """Whole steps: the last is filled up or dropped. Every row of a step gets the bucket of its widest."""
+
+    def __init__(self, inner: Cursor, step: int, remainder: str) -> None:
+        super().__init__(inner, 1, step)
+        self._step, self._drops, self._dropped = step, remainder == "drop", 0
+
+    def advance(self, count: int, sink: Sink | None) -> int:
+        moved = super().advance(min(count, -self._row % self._step), sink)
+        if not self.context.blocked and (rows := (count - moved) // self._step * self._step):
+            window = sink and sink.branch()  # many steps at once need no state in between
+            rows = self._inner.advance(rows, window)
+            length = rows - rows % self._step if self.context.blocked else self.length(rows)
+            if sink and window and sink.listed and length:
+                sink.parts.append(self.arrange(window, rows, range(length)))
+            moved += length
+        return moved if self.context.blocked else moved + super().advance(count - moved, sink)
+
+    def length(self, rows: int) -> int:
+        odd = rows % self._step
+        self._dropped = odd if odd and self._drops else self._dropped
+        return rows - odd + (self._step if odd and not self._drops else 0)
+
+    def digest(self, window: Sink) -> str | None:
+        return None
+
+    def arrange(self, window: Sink, rows: int, wanted: range) -> Refs:
+        steps = np.append(window.refs(), np.full(-rows % self._step, FILLER)).reshape(-1, self._step)
+        steps = (steps & FILLER) | (steps.max(axis=1, keepdims=True) & ~FILLER)
+        arranged: Refs = steps.reshape(-1)[wanted.start : wanted.stop]
+        return arranged
+
+    def state(self) -> State:
+        return {"row": self._row, "dropped": self._dropped, "of": super().state()["of"]}
+
+    def restore(self, state: State) -> None:
+        self._inner.restore(state["of"])
+        self._row, self._dropped = state["row"], state["dropped"]

@@ -1,0 +1,121 @@
+"""Sorting the stages of a plan into levels."""
+
+import itertools
+from dataclasses import replace
+
+from dataset_core.order.outline import Node, Outline
+from dataset_core.plan.plan import Plan, Written
+from dataset_core.seeds import derive
+from dataset_core.snapshots.writer import Write
+from dataset_core.sources.base import IndexedSource
+from dataset_core.stages.base import Stage
+from dataset_core.stages.bucketing import Bucket
+from dataset_core.stages.builtin import Shuffle
+from dataset_core.stages.steps import MapStep
+
+
+def outline_of(plan: Plan) -> Outline:
+    """Its sizes are left for describing to settle, and so is the level that may have to go on top."""
+    root = _Sorter(plan).node(plan.root.inputs[0] if plan.root.op == "batch" else plan.root)
+    return Outline(root, plan.batching, plan.skip_budget, plan.bucketing).with_root(salted(root))
+
+
+def topped(outline: Outline) -> Outline:
+    """Adds a level without stages, unless consumers can take the stream as ranges of blocks already."""
+    root = in_steps(outline.root) if outline.bucketing else outline.root
+    if not root.contiguous:
+        root = Node("level", inputs=(root,), counts=root.counts, wrapped=root.wrapped)
+        root = replace(root, row_bytes=next(root.walk()).row_bytes, labels=("gather", "store"))
+    return outline.with_root(root)
+
+
+def untopped(outline: Outline) -> Outline:
+    root = outline.root
+    return outline.with_root(root.inputs[0]) if root.op == "level" and not root.stages else outline
+
+
+def in_steps(node: Node) -> Node:
+    return node if node.counts == "steps" else Node("steps", inputs=(node,), counts="steps")
+
+
+def salted(node: Node, *, inside: bool = False) -> Node:
+    """Gives each input of `mix` and `concat` draws of its own, unless they could change the rows that it takes."""
+    if node.op in ("take", "skip") and inside:
+        return node
+    inside |= node.op in ("mix", "concat")
+    salt = next(node.walk()).count or 0 if inside else 0
+    return replace(node, inputs=tuple(salted(each, inside=inside) for each in node.inputs), salt=salt)
+
+
+def narrowed(scan: Node, op: str, count: int) -> Node:
+    """A scan of only the rows that a `take` or `skip` leaves."""
+    edge = scan.start + count if scan.stop is None else min(scan.start + count, scan.stop)
+    return replace(scan, stop=edge) if op == "take" else replace(scan, start=edge)
+
+
+class _Sorter:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._sources, self._stages = plan, plan.sources, plan.stages
+        self._source_numbers, self._stage_numbers = itertools.count(), itertools.count()
+
+    def node(self, written: Written) -> Node:
+        inputs = tuple(map(self.node, written.inputs))
+        if source := written.source:
+            indexed, number = isinstance(source, IndexedSource), next(self._source_numbers)
+            return Node("scan", number, indexed=indexed, stored=not indexed, keeps_count=source.counted)
+        below = inputs[0]
+        if written.stage:
+            stage, number = written.stage, next(self._stage_numbers)
+            return self._shuffle(below, stage, number) if isinstance(stage, Shuffle) else self._stage(below, number)
+        if written.op == "batch":
+            return in_steps(below)
+        if written.op in ("take", "skip") and self._is_plain(below):
+            return narrowed(below, written.op, written.count or 0)
+        # Counted from below, so that a later stage changes no pass.
+        repeats = sum(node.op == "repeat" for node in below.walk()) if written.op == "repeat" else 0
+        rule = {"weights": written.weights, "until": written.until, "seed": repeats}
+        return Node(written.op, written.count, inputs, counts=below.counts, wrapped=below.wrapped, **rule)  # type: ignore[arg-type]
+
+    def _is_plain(self, node: Node) -> bool:
+        return node.op == "scan" and node.keeps_count and not node.shuffled
+
+    def _stage(self, below: Node, number: int) -> Node:
+        stage = self._stages[number]
+        keeps_count = isinstance(stage, MapStep) or (stage.keeps_count and not (stage.code and self._plan.skip_budget))
+        # Level 0 has blocks of a fixed size, so it takes only what is as quick as reading and makes nothing larger.
+        cheap = stage.row_wise and stage.never_adds and not stage.code and not isinstance(stage, Bucket)
+        on_scan = below.op == "scan" and below.stored and cheap and (stage.keeps_count or not below.shuffled)
+        if not on_scan and (below.op != "level" or isinstance(stage, Write)):
+            below = Node("level", inputs=(below,), counts=below.counts, wrapped=below.wrapped)
+        return replace(
+            below,
+            stages=(*below.stages, number),
+            keeps_count=below.keeps_count and keeps_count,
+            wrapped=below.wrapped or isinstance(stage, MapStep),
+        )
+
+    def _shuffle(self, below: Node, stage: Shuffle, number: int) -> Node:
+        """A shuffle reaches down to its source where it can, as a window alone mixes only what lies close."""
+        below = self._sliced_at_source(below) or below
+        level = below if below.op == "level" else None
+        scan = below.inputs[0] if level else below
+        stages: list[Stage] = [self._stages[each] for each in (level.stages if level else ())]
+        if scan.op == "scan" and all(each.row_wise and each.never_adds for each in stages):
+            seed = derive(scan.seed, stage.seed) if scan.shuffled else derive(stage.seed)
+            scan = replace(scan, shuffled="rows", seed=seed, stages=scan.stages + (number,) * scan.stored)
+            return replace(level, inputs=(scan,)) if level else scan
+        if level and scan.op == "scan" and not scan.shuffled:
+            below = replace(level, inputs=(replace(scan, shuffled="blocks", seed=derive(stage.seed)),))
+        return Node("shuffle", stage.window_rows, (below,), seed=stage.seed, counts=below.counts, wrapped=below.wrapped)
+
+    def _sliced_at_source(self, node: Node) -> Node | None:
+        """The same rows with `take` and `skip` moved into the source, if every stage between keeps each in place."""
+        if self._is_plain(node):
+            return node
+        if node.op not in ("take", "skip", "level") or not node.keeps_count or node.counts == "steps":
+            return None
+        if (below := self._sliced_at_source(node.inputs[0])) is None:
+            return None
+        scan, stages = (below.inputs[0], below.stages) if below.op == "level" else (below, ())
+        scan = scan if node.op == "level" else narrowed(scan, node.op, node.count or 0)
+        return Node("level", inputs=(scan,), stages=stages + node.stages) if stages + node.stages else scan

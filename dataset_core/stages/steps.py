@@ -1,0 +1,120 @@
+"""Functions of whole batches. Their results may have any shapes, so each is stored *wrapped*, as one row."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dataset_core.arrays.to_arrow import conform, make_batch, to_arrow
+from dataset_core.arrays.to_numpy import to_columns, to_numpy
+from dataset_core.arrays.types import ArraySpec, Spec, fixed_shape, spec_of
+from dataset_core.errors import SchemaError
+from dataset_core.seeds import borrowed_globals
+from dataset_core.stages.base import Stage, StageRun
+from dataset_core.stages.functions import FunctionStage
+
+_VALUES, _SHAPE = "\0values", "\0shape"
+
+
+def _is_array(kind: pa.DataType) -> bool:
+    return bool(kind.num_fields) and kind.field(0).name == _VALUES
+
+
+def _wrap(value: Any, name: str, declared: pa.DataType | None, planned: pa.DataType | None) -> pa.Array:
+    if isinstance(value, Mapping):
+        kinds = {} if planned is None or _is_array(planned) else {field.name: field.type for field in planned}
+        children = [_wrap(each, f"{name}.{key}", None, kinds.get(key)) for key, each in value.items()]
+        return pa.StructArray.from_arrays(children, list(value))
+    single = isinstance(value, str | bytes) or not (getattr(value, "ndim", 1) and hasattr(value, "__len__"))
+    values = to_arrow([value.item() if hasattr(value, "detach") else value] if single else value, name, declared)
+    shape = [] if single else [len(values)]
+    if declared is not None:
+        values = conform(values, declared, name, declared=True, rounding=False)
+    else:
+        sizes, inner = fixed_shape(values.type)
+        while values.type != inner:
+            values = values.storage if isinstance(values, pa.ExtensionArray) else values.flatten()
+        shape += sizes
+    if planned is not None and _is_array(planned):
+        values = conform(values, planned.field(0).type.value_type, name, declared=False, rounding=False)
+    lists = pa.LargeListArray.from_arrays([0, len(values)], values), pa.array([shape], pa.list_(pa.int64()))
+    # The number of axes is part of the type, for `element_spec`.
+    return pa.StructArray.from_arrays(lists, [_VALUES, f"{_SHAPE}{len(shape)}"])
+
+
+def _unwrap(array: pa.Array, name: str, row: int) -> Any:
+    if not _is_array(array.type):
+        return {field.name: _unwrap(array.field(i), name, row) for i, field in enumerate(array.type)}
+    values, shape = array.field(0)[row].values, tuple(array.field(1)[row].as_py())
+    column = to_numpy(values, name)
+    return column if isinstance(column, dict) else column.reshape(shape + column.shape[1:])
+
+
+def unwrap(batches: pa.RecordBatch, row: int, *, arrow: bool = False) -> Any:
+    """What a function returned for one batch."""
+    columns = {
+        name: _unwrap(array, name, row) for name, array in zip(batches.schema.names, batches.columns, strict=True)
+    }
+    return make_batch({name: to_arrow(values, name) for name, values in columns.items()}) if arrow else columns
+
+
+def wrapped_spec(kind: pa.DataType) -> Spec:
+    if not _is_array(kind):
+        return {field.name: wrapped_spec(field.type) for field in kind}
+    spec: ArraySpec | dict[str, Spec]
+    spec = spec_of(kind.field(0).type.value_type, (None,) * int(kind.field(1).name.removeprefix(_SHAPE)))
+    return spec
+
+
+@dataclass(frozen=True, eq=False)
+class MapStep(Stage):
+    """`map` after `batch`. A group is one consumer's batch."""
+
+    row_wise = False
+    learns_schema = True
+
+    stage: FunctionStage
+    #: Makes a batch of gathered rows. None if an earlier function has wrapped them.
+    finish: Callable[[pa.RecordBatch], pa.RecordBatch] | None = None
+
+    @property
+    def structure(self) -> str:
+        return self.stage.structure
+
+    @property
+    def label(self) -> str:
+        return self.stage.label
+
+    @property
+    def code(self) -> Callable[..., Any]:
+        return self.stage.code
+
+    def set_up(self) -> Any:
+        return self.stage.set_up()
+
+    def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
+        arrow = getattr(self.stage, "arrow", False)
+        if self.finish is None:
+            given = unwrap(batch, 0, arrow=arrow)
+        else:
+            given = self.finish(batch) if arrow else to_columns(self.finish(batch))
+        with borrowed_globals() as reseed:
+            result = self.stage.bind(run, run.seed, reseed)(given)
+        if isinstance(result, pa.RecordBatch | pa.Table):
+            result = dict(zip(result.schema.names, result.columns, strict=True))
+        if isinstance(result, tuple | list | np.ndarray) or not hasattr(result, "keys") or not len(result.keys()):
+            raise SchemaError(f"after `batch` a function must return a dict of arrays, got {result!r:.80}")
+        planned = {} if run.schema is None else {field.name: field.type for field in run.schema}
+        if planned and planned.keys() != set(result.keys()):
+            raise SchemaError(f"the columns are {list(result)} here, but {list(planned)} in the schema")
+        columns = {}
+        for name in planned or result:
+            columns[name] = _wrap(result[name], name, self.stage.declared.get(name), planned.get(name))
+            if planned and columns[name].type != planned[name]:
+                raise SchemaError(
+                    f"{name!r} is {wrapped_spec(columns[name].type)} here, but {wrapped_spec(planned[name])} in the "
+                    "first batch. Its sizes may differ between batches, but not its number of axes or its keys."
+                )
+        return make_batch(columns)

@@ -1,0 +1,156 @@
+"""The upper blocks that one walk has cut ahead of its cursor."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+from dataset_core.order.blocks import Block, BlockId, State
+from dataset_core.order.cursor import Need
+from dataset_core.order.cutting import OVERRUN, cut_block
+from dispatcher.scheduling.ledger import Entry, Ledger
+
+Anchor = Callable[[], State | None]
+
+
+@dataclass(eq=False)
+class _Level:
+    """One node in one pass."""
+
+    blocks: dict[int, Entry] = field(default_factory=dict)  # by first input row
+    lowest: float = 0  # the first row that anything has asked about in this round
+    stuck_at: tuple[int, bool] | None = None  # the row of the last cut that was blocked, and whether it was eager
+    stuck_on: Sequence[Entry] = ()
+    finished: int = 0  # of those, at the time
+    progress: tuple[int, State] | None = None
+
+    def at(self, row: int) -> Entry | None:
+        return self.blocks.get(row) or next((e for e in self.blocks.values() if e.id.part < row < e.stop), None)
+
+
+class Levels:
+    """The ledger and the planner that a walk's cursors see. What they touch in a round stays wanted."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._stream = ledger, ledger.stream
+        self._levels: dict[tuple[int, ...], _Level] = {}
+        self._earlier: dict[tuple[int, ...], _Level] = {}
+        self._breadth = self._room = 0.0
+        self.wanted: dict[Entry, None] = {}
+        self.asked: list[Entry] = []  # about, by cursors that advanced
+        self.eager = False  # whether a cursor that finds no block gets one cut, of as many rows as there are
+        self.rounds: dict[int, int] = {}
+
+    def begin_round(self, breadth: float, room: float) -> None:
+        """Levels that go untouched until the next round are forgotten."""
+        for level in self._levels.values():
+            for row in [row for row, entry in level.blocks.items() if row < level.lowest >= entry.stop]:
+                del level.blocks[row]
+        self._earlier, self._levels, self._breadth, self._room = self._levels, {}, breadth, room
+        self.wanted, self.asked = {}, []
+
+    # ---- As a ledger
+
+    def blocks(self, ids: Sequence[BlockId]) -> Sequence[Block]:
+        entries = list(map(self._first_level, ids))
+        self.asked += entries
+        return entries
+
+    def block_at(self, place: BlockId, anchor: Anchor) -> Block | None:
+        level = self._level(place)
+        entry = level.at(place.part) or (self._cut(level, place, anchor, float("inf")) if self.eager else None)
+        self.asked += [entry] if entry else []
+        return entry
+
+    def round_end(self, first_copy: int) -> int | None:
+        if (end := self._ledger.policy.round_end(first_copy)) is not None:
+            self.rounds[first_copy] = end
+        return end
+
+    # ---- As a planner
+
+    def need(self, rows: float, most: float, share: float) -> Need:
+        return Need(rows, self._breadth * share, self._room * share, most, share)
+
+    def want(self, block: BlockId, need: Need | None) -> Block | None:
+        if need and need.met and self._ledger.first_level.get(block) not in self._ledger.wanted:
+            return None
+        self.wanted[entry := self._first_level(block)] = None
+        return entry
+
+    def want_level(self, place: BlockId, anchor: Anchor, need: Need) -> None:
+        level, node, cost = self._level(place), self._stream.outline.nodes[place.node], self._ledger.costs[place.node]
+        row, size, unfinished, first = place.part, cost.block_rows(self._stream, node), 0, True
+        while True:
+            enough = not first and (need.met or unfinished >= self._breadth * need.share)
+            if (entry := level.at(row)) is None and not enough:
+                entry = self._cut(
+                    level, place._replace(part=row), anchor, need.most if node.keeps_count else float("inf")
+                )
+            if entry is None:
+                break
+            if not (enough or entry.outcome or entry.attempts) and entry.input_rows > OVERRUN / 2 * size:
+                entry.split(size)
+            if not enough or entry.outcome or entry.attempts:
+                self.wanted[entry] = None
+            if entry.outcome and entry.outcome.HasField("failure"):
+                need.most = 0
+            if not entry.input_rows or (entry.outcome and entry.outcome.HasField("failure")):
+                return
+            rows = entry.outcome.rows if entry.outcome else entry.input_rows * cost.rows
+            rows *= (entry.stop - row) / entry.input_rows
+            need.cover(rows, entry.outcome.bytes if entry.outcome else entry.input_rows * cost.bytes, 1)
+            unfinished += not entry.outcome
+            row, anchor, first = entry.stop, _anchor_after(entry), False
+        state = level.progress[1] if level.progress and level.progress[0] == row else anchor()
+        if node.inputs[0].has_blocks and node.op == "level" and (need.most > 0 or not node.keeps_count):
+            each = self._stream.share.size if node.wrapped else 1
+            most = need.most * each + self._stream.group_rows(node) if node.keeps_count else float("inf")
+            below = self.need(size * max(1.0, need.blocks), most, need.share)
+            self._stream.below(place._replace(part=row), state, self).prepare(below, self)
+        need.most = 0
+
+    def _first_level(self, name: BlockId) -> Entry:
+        if (entry := self._ledger.first_level.get(name)) is None:
+            entry = self._ledger.first_level[name] = self._ledger.new_entry(name)
+        return entry
+
+    def _level(self, place: BlockId) -> _Level:
+        if (level := self._levels.get(place[:3])) is None:
+            level = self._levels[place[:3]] = self._earlier.get(place[:3]) or _Level()
+            level.lowest = place.part
+        level.lowest = min(level.lowest, place.part)
+        return level
+
+    def _cut(self, level: _Level, place: BlockId, anchor: Anchor, most: float) -> Entry | None:
+        """None while the rows below are not counted. It is not tried again until more of them are."""
+        stream, ledger, node = self._stream, self._ledger, self._stream.outline.nodes[place.node]
+        finished = sum(1 for entry in level.stuck_on if entry.outcome)
+        if level.stuck_at == (place.part, self.eager) and level.finished == finished < len(level.stuck_on):
+            self.asked += level.stuck_on
+            for entry in level.stuck_on:
+                if entry.input_rows:
+                    self._level(entry.id)
+            return None
+        state = level.progress[1] if level.progress and level.progress[0] == place.part else anchor()
+        group, rows = stream.group_rows(node), ledger.costs[place.node].block_rows(stream, node)
+        # A lost level is cut again up to the blocks that it still has.
+        most = min(
+            [most * (group if node.wrapped else 1), *(row - place.part for row in level.blocks if row > place.part)]
+        )
+        rows, before = rows if rows <= most else max(1, -(-int(most) // group)) * group, len(self.asked)
+        entry, cut = cut_block(stream, place, state, rows, self, ledger.new_entry, self.eager)
+        if entry is None:
+            level.stuck_at, level.stuck_on = (place.part, self.eager), list(dict.fromkeys(self.asked[before:]))
+            level.finished = sum(1 for each in level.stuck_on if each.outcome)
+            if (progress := cut.progress) and progress != state:
+                level.progress, level.stuck_at, ledger.changed = (place.part, progress), None, True
+            return None
+        del self.asked[before:]
+        entry.inputs = cast(list[Entry], [each for each in cut.sink.blocks if isinstance(each, Entry)])
+        level.blocks[place.part], entry.siblings, level.stuck_at, level.stuck_on = entry, level.blocks, None, ()
+        ledger.changed |= bool(entry.outcome)  # the end of a level, which those above have yet to see
+        return entry
+
+
+def _anchor_after(entry: Entry) -> Anchor:
+    return lambda: entry.ledger.stream.anchor_in(entry, entry.stop)

@@ -1,0 +1,39 @@
+"""How long a ledger's blocks take, and so how many to queue on an executor and how long their reports may wait.
+
+That wait is the only delay that the service puts on a message. Waking three processes for one block costs
+milliseconds, and a large cluster would keep its dispatcher busy with nothing else.
+"""
+
+import math
+import statistics
+from collections import deque
+
+from dataset_core.order.cutting import BLOCK_SECONDS
+from dispatcher.scheduling.cluster import MOST_QUEUED
+
+REPORTS_PER_SECOND = 1000  # messages that a large cluster aims for
+
+
+class Timing:
+    """Over the latest blocks, in seconds."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[float, float]] = deque(maxlen=15)
+        self._since = math.inf
+        self._linger = self._each = self.turnaround = 0.0
+        self.known = False
+        self.depth = 2
+
+    def add(self, seconds: float, began: float, now: float, workers: int) -> None:
+        self._recent.append((seconds, now - began))
+        working, turnarounds = zip(*self._recent, strict=True)
+        self._each, self.turnaround = statistics.fmean(working) + 1e-9, statistics.median_low(turnarounds)
+        self.known, self._since = True, min(self._since, now)
+        # A tenth of the stream's age at most, so that its first batch does not wait.
+        self._linger = min(max(2 * BLOCK_SECONDS, workers / REPORTS_PER_SECOND), (now - self._since) / 10)
+        self.depth = min(MOST_QUEUED, max(2, int(BLOCK_SECONDS / self._each)) + round(self._linger / self._each))
+
+    def linger(self, queued: int) -> float:
+        """How long a report may wait while an executor has this many blocks, without leaving it idle."""
+        work = queued * self._each
+        return max(0.0, min(self._linger, work - max(2 * self._each, min(BLOCK_SECONDS, work / 2))))
