@@ -1,5 +1,6 @@
 """Sizing the blocks of upper levels by measurement, and cutting them from the stream below."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -39,10 +40,10 @@ class Cost:
         self.rows += weight * (outcome.rows / input_rows - self.rows)
         self.bytes, self.measured = max(outcome.bytes / input_rows, self.bytes * (1 - weight)), True
 
-    def block_rows(self, stream: Stream, node: Node) -> int:
+    def block_rows(self, stream: Stream, node: Node, most: float = math.inf) -> int:
         """A block that consumers read holds whole batches, unless one would take far too long or too much room."""
         group, batch = stream.group_rows(node), stream.share.in_rows_of(node.inputs[0]).size
-        rows = min(BLOCK_SECONDS / max(self.seconds, 1e-9), handy_rows(self.bytes))
+        rows = min(BLOCK_SECONDS / max(self.seconds, 1e-9), handy_rows(self.bytes), most)
         if node.number in stream.top_nodes and node.op == "level":
             fits = batch * self.seconds < OVERRUN**2 * BLOCK_SECONDS and batch <= OVERRUN * handy_rows(self.bytes) / 2
             if fits and self.measured and batch % group == 0:

@@ -30,6 +30,7 @@ class Stream:
     def __init__(self, outline: Outline, scans: Sequence[pb.ScanInfo], share: Share, copies: bool = False) -> None:
         self.outline, self.scans, self.share, self.copies = outline, scans, share, copies
         self.spans = functools.cache(lambda node: Spans(node, scans[node.count or 0]))
+        self.estimate = functools.cache(self._estimate)
         self._remembered: dict[tuple[Any, ...], Any] = {}
 
     @functools.cached_property
@@ -114,7 +115,7 @@ class Stream:
         root = node or self.outline.root
         return math.inf if root.endless else self._rows(root, exactly=True)
 
-    def estimate(self, node: Node) -> float:
+    def _estimate(self, node: Node) -> float:
         """The rows that it would have if every stage kept their number."""
         return self._rows(node, exactly=False) or 0
 

@@ -31,6 +31,7 @@ class Entry(Block):
     ledger: "Ledger"
     inputs: Collection["Entry"] = ()  # the stored blocks that it gathers rows from
     siblings: dict[int, "Entry"] = field(default_factory=dict)  # its level's blocks, by first row
+    turn: int = 0  # its number among them
     rank: int = 0  # the order in which they were wanted
     attempts: list[Attempt] = field(default_factory=list)
     home: Worker | None = None
@@ -53,7 +54,7 @@ class Entry(Block):
     def split(self, rows: int) -> None:
         """Ends it after these input rows. The rest becomes the next block."""
         rest = split_block(self.ledger.stream, self, rows, self.ledger.new_entry)
-        rest.inputs, rest.siblings = self.inputs, self.siblings
+        rest.inputs, rest.siblings, rest.turn = self.inputs, self.siblings, self.turn
         self.siblings[rest.id.part] = rest
 
 

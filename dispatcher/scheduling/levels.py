@@ -1,5 +1,6 @@
 """The upper blocks that one walk has cut ahead of its cursor."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
@@ -7,6 +8,7 @@ from typing import cast
 from dataset_core.order.blocks import Block, BlockId, State
 from dataset_core.order.cursor import Need
 from dataset_core.order.cutting import OVERRUN, cut_block
+from dataset_core.order.outline import Node
 from dispatcher.scheduling.ledger import Entry, Ledger
 
 Anchor = Callable[[], State | None]
@@ -17,6 +19,7 @@ class _Level:
     """One node in one pass."""
 
     blocks: dict[int, Entry] = field(default_factory=dict)  # by first input row
+    cuts: int = 0
     lowest: float = 0  # the first row that anything has asked about in this round
     stuck_at: tuple[int, bool] | None = None  # the row of the last cut that was blocked, and whether it was eager
     stuck_on: Sequence[Entry] = ()
@@ -57,11 +60,13 @@ class Levels:
 
     def block_at(self, place: BlockId, anchor: Anchor) -> Block | None:
         level = self._level(place)
-        entry = level.at(place.part) or (self._cut(level, place, anchor, float("inf")) if self.eager else None)
+        entry = level.at(place.part) or (self._cut(level, place, anchor, math.inf) if self.eager else None)
         self.asked += [entry] if entry else []
         return entry
 
     def round_end(self, first_copy: int) -> int | None:
+        if first_copy and first_copy not in self.rounds and not self.eager:
+            return None  # workers may yet join, until a reader gets there
         if (end := self._ledger.policy.round_end(first_copy)) is not None:
             self.rounds[first_copy] = end
         return end
@@ -79,13 +84,11 @@ class Levels:
 
     def want_level(self, place: BlockId, anchor: Anchor, need: Need) -> None:
         level, node, cost = self._level(place), self._stream.outline.nodes[place.node], self._ledger.costs[place.node]
-        row, size, unfinished, first = place.part, cost.block_rows(self._stream, node), 0, True
+        row, size, unfinished, first = place.part, self._block_rows(node), 0, True
         while True:
             enough = not first and (need.met or unfinished >= self._breadth * need.share)
             if (entry := level.at(row)) is None and not enough:
-                entry = self._cut(
-                    level, place._replace(part=row), anchor, need.most if node.keeps_count else float("inf")
-                )
+                entry = self._cut(level, place._replace(part=row), anchor, need.most if node.keeps_count else math.inf)
             if entry is None:
                 break
             if not (enough or entry.outcome or entry.attempts) and entry.input_rows > OVERRUN / 2 * size:
@@ -104,10 +107,16 @@ class Levels:
         state = level.progress[1] if level.progress and level.progress[0] == row else anchor()
         if node.inputs[0].has_blocks and node.op == "level" and (need.most > 0 or not node.keeps_count):
             each = self._stream.share.size if node.wrapped else 1
-            most = need.most * each + self._stream.group_rows(node) if node.keeps_count else float("inf")
+            most = need.most * each + self._stream.group_rows(node) if node.keeps_count else math.inf
             below = self.need(size * max(1.0, need.blocks), most, need.share)
             self._stream.below(place._replace(part=row), state, self).prepare(below, self)
         need.most = 0
+
+    def _block_rows(self, node: Node) -> int:
+        """Fewer where the stream is so short that executors would stand idle."""
+        stream = self._stream
+        most = stream.estimate(node.inputs[0]) / self._breadth if node.stages else math.inf
+        return self._ledger.costs[node.number].block_rows(stream, node, most)
 
     def _first_level(self, name: BlockId) -> Entry:
         if (entry := self._ledger.first_level.get(name)) is None:
@@ -132,7 +141,7 @@ class Levels:
                     self._level(entry.id)
             return None
         state = level.progress[1] if level.progress and level.progress[0] == place.part else anchor()
-        group, rows = stream.group_rows(node), ledger.costs[place.node].block_rows(stream, node)
+        group, rows = stream.group_rows(node), self._block_rows(node)
         # A lost level is cut again up to the blocks that it still has.
         most = min(
             [most * (group if node.wrapped else 1), *(row - place.part for row in level.blocks if row > place.part)]
@@ -146,6 +155,7 @@ class Levels:
                 level.progress, level.stuck_at, ledger.changed = (place.part, progress), None, True
             return None
         del self.asked[before:]
+        entry.turn, level.cuts = level.cuts, level.cuts + 1
         entry.inputs = cast(list[Entry], [each for each in cut.sink.blocks if isinstance(each, Entry)])
         level.blocks[place.part], entry.siblings, level.stuck_at, level.stuck_on = entry, level.blocks, None, ()
         ledger.changed |= bool(entry.outcome)  # the end of a level, which those above have yet to see

@@ -91,7 +91,7 @@ def static_owner(
     def owner(entry: Entry) -> Worker | None:
         node, block = entry.node, entry.id
         if node.op != "scan":  # it goes where its first rows were read
-            return owner(next(iter(entry.inputs))) if entry.inputs else roster[entry.rank % size]
+            return owner(next(iter(entry.inputs))) if entry.inputs else roster[entry.turn % size]
         if mode != pb.DATA and files[node.count or 0] >= size:
             split = entry.ledger.stream.spans(node).spans[block.split].splits.start
             return roster[scans[node.count or 0].split_files[split] % size]

@@ -110,8 +110,10 @@ class Walk:
         def wants_more() -> bool:
             return self.row < most and (
                 self.row < row + rows
-                or (self.horizon(row, rows, breadth, room) == len(self.ranges) < self.index(row) + breadth
-                and self._bytes_from(row) < room)
+                or (
+                    self.horizon(row, rows, breadth, room) == len(self.ranges) < self.index(row) + breadth
+                    and self._bytes_from(row) < room
+                )
             )
 
         while wants_more() and self._step():

@@ -188,8 +188,8 @@ def test_max_outstanding_requests_caps_fetches(cluster, monkeypatch, cap):
         send(self, wanted)
 
     monkeypatch.setattr(transports.ShmTransport, "send", counting)
-    monkeypatch.setattr("dataset_core.order.chunks.CHUNK_ROWS", 1)  # a fetch for each row
-    dataset = cluster.read(dc.range(128).map(lambda row: row), max_outstanding_requests=cap)  # a block for each row
+    monkeypatch.setattr("dataset_core.order.cutting.Cost.block_rows", lambda *_: 1)  # a block and a fetch for each row
+    dataset = cluster.read(dc.range(128).map(lambda row: row), max_outstanding_requests=cap)
     for row in dataset:
         consumed.append(row["id"])
         cluster.until(lambda status: status.jobs[0].blocks >= min(128, len(consumed) + 8))  # a slow trainer

@@ -53,7 +53,7 @@ def random_pipeline(rng, folder):
         lambda p: p.repeat(2),
         lambda p: p.skip(rng.randrange(50)),
         lambda p: p.take(rng.randrange(500)),
-        lambda p: p.repeat().take(rng.randrange(100)),
+        lambda p: (p.repeat() if any(p) else p).take(rng.randrange(100)),
     ]
     for stage in rng.sample(block_stages, rng.randint(0, 4)) + rng.sample(stream_stages, rng.randint(0, 2)):
         pipeline = stage(pipeline)
@@ -298,7 +298,9 @@ def test_wire_size_follows_the_slice():
     with contextlib.closing(Store(MIB)) as store:
         written = []
         batch = pa.record_batch({"s": ["x" * 100] * 10_000, "l": [[1, 2]] * 10_000, "b": [True] * 10_000})
-        Executor(lambda size: written.append(store.reserve(size)) or store.view(written[0]))._write(batch)
+        Executor(lambda size: written.append(store.reserve(size)) or store.view(written[0]), memoryview(b""))._write(
+            batch
+        )
         store.publish(1, written[0])
         with encode(store, pb.FetchRequest(pieces=[pb.Piece(ticket=1, start=5003, stop=5006)])) as (header, parts):
             assert header.stream_bytes < 2000

@@ -85,7 +85,7 @@ def test_a_slow_function_and_a_paused_trainer_expire_nothing():
     gate = Gate()
     with contextlib.closing(Cluster(worker_timeout=2)) as cluster:
         cluster.worker()
-        pipeline = dc.range(1000).map(lambda row: (row["id"] == 100 and gate.hold()) or row)
+        pipeline = dc.range(1000).map(lambda row: (row["id"] == 900 and gate.hold()) or row)
         rows = iter(cluster.read(pipeline, job_name="j", timeout=2, task_refresh_interval_hint_ms=100))
         head = next(rows)
         before = cluster.dispatcher.status().workers[0].info.id
@@ -236,7 +236,7 @@ def test_a_client_may_start_before_the_dispatcher_and_the_workers(cluster, caplo
 )
 def test_a_wait_ends_at_the_deadline_and_names_its_cause(cluster, fault, cause):
     gate, worker = Gate(), cluster.worker()
-    dataset = cluster.read(dc.range(1000).map(lambda row: (row["id"] == 100 and gate.hold()) or row), timeout=1.5)
+    dataset = cluster.read(dc.range(1000).map(lambda row: (row["id"] == 900 and gate.hold()) or row), timeout=1.5)
     rows = iter(dataset)
     next(rows)
     {"worker": worker.kill, "dispatcher": cluster.dispatcher.kill, "function": gate.reached.wait}[fault]()

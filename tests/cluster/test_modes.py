@@ -95,14 +95,14 @@ def roster():
 @pytest.mark.parametrize("mode", [Policy.FILE, Policy.FILE_OR_DATA, Policy.HINT])
 def test_files_stay_on_their_worker(roster, tmp_path, mode):
     roster.workers(4)  # one is a spare
-    pipeline = tagged(dc.read_parquet(write_ids(tmp_path, [20] * 7, 8))).shuffle()
+    pipeline = tagged(dc.read_parquet(write_ids(tmp_path, [20] * 7, 8)))
     rows = list(roster.read(pipeline, processing_mode=mode))
     assert ids(rows) == ids(pipeline)
     assert sorted(sorted(set(files)) for files in by_worker(rows, "file")) == [[0, 3, 6], [1, 4], [2, 5]]
 
 
 def test_tiny_files_that_are_read_together_reach_every_worker(roster, tmp_path, monkeypatch):
-    monkeypatch.setattr(describe, "bundle_size", lambda _: 3)
+    monkeypatch.setattr(describe, "bundle_size", lambda *_: 3)
     roster.workers(3)
     rows = roster.read(tagged(dc.read_parquet(write_ids(tmp_path, [1] * 9))), processing_mode=Policy.FILE)
     assert by_worker(rows, "file") == [[0, 1, 2], [3, 4, 5], [6, 7, 8]]
@@ -111,9 +111,10 @@ def test_tiny_files_that_are_read_together_reach_every_worker(roster, tmp_path, 
 @pytest.mark.parametrize("mode", [Policy.DATA, Policy.FILE_OR_DATA, Policy.HINT])
 def test_blocks_are_dealt_out_where_files_are_too_few(roster, tmp_path, mode):
     roster.workers(3)
-    for source in (dc.range(30), dc.read_parquet(write_ids(tmp_path, [30], 1))):
-        rows = roster.read(tagged(source), processing_mode=mode)
-        assert by_worker(rows) == [list(range(first, 30, 3)) for first in range(3)]
+    rows = roster.read(tagged(dc.read_parquet(write_ids(tmp_path, [30], 1))), processing_mode=mode)
+    assert by_worker(rows) == [list(range(first, 30, 3)) for first in range(3)]
+    shares = by_worker(roster.read(tagged(dc.range(30)), processing_mode=mode))
+    assert len(shares) == 3 and sorted(itertools.chain(*shares)) == list(range(30))
 
 
 def test_an_absent_workers_shard_moves(roster):

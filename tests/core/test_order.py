@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from dataset_core.arrays import picks
-from dataset_core.order.permutations import interleave, permute_range, space_out
+from dataset_core.order.permutations import interleave, permute, space_out
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -24,7 +24,7 @@ def test_any_range_of_the_interleave_matches_the_whole_merge(seed):
 
 @pytest.mark.parametrize("size", [1, 4097, 2**17, 2**17 + 1, 2**18])
 def test_ranges_of_a_permutation_cover_everything_once(size):
-    parts = [permute_range(range(start, min(size, start + 999)), size, 7) for start in range(0, size, 999)]
+    parts = [permute(np.arange(start, min(size, start + 999)), size, 7) for start in range(0, size, 999)]
     order = np.concatenate(parts)
     assert np.array_equal(np.sort(order), np.arange(size))
     if size > 1:

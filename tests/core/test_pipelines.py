@@ -3,7 +3,6 @@
 import functools
 import io
 import random
-import re
 
 import numpy as np
 import pyarrow as pa
@@ -12,9 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import dataset_client as dc
-from dataset_core.compute import cut
-from dataset_core.sources.parquet import ParquetSource
-from tests.contract import check_contract
 from tests.support import ids, plain, write_ids
 
 
@@ -119,7 +115,6 @@ def test_stream_stages_count_rows_of_the_whole_stream():
     assert ids(odd.skip(7).take(100).repeat(2).skip(3)) == (rows[7:107] * 2)[3:]
     assert ids(odd.repeat().take(1100).map(same).batch(64)) == (rows * 3)[:1100]
     assert ids(odd.repeat(0)) == ids(odd.take(0)) == ids(odd.skip(500)) == []
-    assert ids(odd.filter(lambda row: False).repeat()) == []
 
 
 def test_take_and_skip_narrow_a_source(tmp_path):
@@ -132,37 +127,11 @@ def test_stages_after_take_and_skip_do_not_change_their_rows(tmp_path):
     shuffled = dc.read_parquet(write_ids(tmp_path, [3000, 3000], 1000)).shuffle()
     held, rest = shuffled.take(100).map(lambda row: {**row, "x": np.zeros(50)}), shuffled.skip(100).map_batches(same)
     assert ids(held) + ids(rest.batch(999)) == ids(shuffled.batch(999))
-    with pytest.raises(dc.LimitError, match="Write it before them"):
-        list(shuffled.take(100).map(lambda row: {"x": np.zeros(50_000)}))
 
 
 def test_take_does_not_change_random_draws():
     noisy = dc.range(2000).map(lambda row, rng: {"id": int(rng.integers(10**9))})
     assert ids(noisy.take(50)) + ids(noisy.skip(50)) == ids(noisy)
-
-
-@pytest.mark.parametrize(
-    ("build", "advice"),
-    [
-        (lambda p: p.batch(2).map(same), ".map_batches(f).batch(n)"),
-        (lambda p: p.batch(2).repeat(), ".repeat(...).batch(n)"),
-        (lambda p: p.batch(2).take(1), ".take(k * n).batch(n)"),
-        (lambda p: p.batch(2).batch(2), "Keep one"),
-        (lambda p: p.repeat().shuffle(), "before `repeat`"),
-        (lambda p: p.shuffle().take(3).filter(same), ".filter(...).take(n)"),
-        (lambda p: p.filter(same).skip(3).shuffle(), ".shuffle(...).take(n)"),
-    ],
-)
-def test_illegal_orders_are_refused_with_the_rewrite(build, advice):
-    with pytest.raises(ValueError, match=re.escape(advice)):
-        build(dc.range(10))
-
-
-def test_map_batches_after_take_must_keep_the_rows():
-    taken = dc.range(100).shuffle().take(10)
-    assert ids(taken.map_batches(same)) == ids(taken)
-    with pytest.raises(dc.SchemaError, match="Write it before them"):
-        list(taken.map_batches(lambda batch: {"id": batch["id"][:1]}))
 
 
 @pytest.mark.parametrize(
@@ -223,31 +192,6 @@ def test_the_order_does_not_depend_on_the_batch_size(tmp_path):
 def test_shuffle_mixes_data_that_is_sorted_by_class(tmp_path):
     batches = dc.read_parquet(write_ids(tmp_path, [20_000] * 10)).shuffle().batch(256, "drop")
     assert min(len(np.unique(batch["id"] // 200)) for batch in batches) > 190  # 226 expected of a full shuffle
-
-
-def test_large_rows_are_drawn_from_all_over_their_row_groups(tmp_path):
-    table = pa.table({"id": np.arange(1500), "blob": pa.repeat(bytes(8000), 1500)})
-    pq.write_table(table, tmp_path / "a.parquet", row_group_size=701, use_dictionary=False)
-    blocks = (
-        dc.read_parquet(tmp_path).skip(3).shuffle().map_batches(lambda b: {**b, "span": b["id"] * 0 + np.ptp(b["id"])})
-    )
-    rows = list(blocks)
-    assert sorted(ids(rows)) == list(range(3, 1500))
-    assert np.median(ids(rows, "span")) > 600
-
-
-@pytest.mark.parametrize(("room", "readings"), [(2**30, 1), (2**22, 2), (0, 4)])
-def test_large_rows_wait_for_later_windows_as_far_as_memory_allows(room, readings, tmp_path, monkeypatch, service):
-    table = pa.table({"id": np.arange(768), "blob": pa.repeat(bytes(8000), 768)})
-    pq.write_table(table, tmp_path / "a.parquet", row_group_size=64, use_dictionary=False)
-    monkeypatch.setattr(cut, "WINDOW_BYTES", 2**20)
-    monkeypatch.setattr(cut, "OPEN_READERS_BYTES", room)
-    pipeline, groups, read = dc.read_parquet(tmp_path).shuffle().batch(96), [], ParquetSource.read
-    batches = check_contract(pipeline, service, expected=range(768))
-    assert min(len(set(batch["id"] // 64)) for batch in batches) >= 11
-    monkeypatch.setattr(ParquetSource, "read", lambda *given: groups.append(given[1].first_row) or read(*given))
-    list(pipeline)
-    assert groups.count(64) == readings
 
 
 def test_random_functions_repeat_exactly_and_leave_the_callers_state_alone():

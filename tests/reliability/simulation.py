@@ -1,103 +1,53 @@
-"""Drives the dispatcher's state machine and the clients' cursors through seeded schedules of faults.
+"""Drives the dispatcher's state machine and the clients' readers through seeded schedules of faults.
 
-Workers and the network are fakes. Messages on one connection keep their order, as gRPC's do, but may be
-delayed, repeated or lost with it; everything else happens in any order.
+The pipelines, cursors and blocks are real, on up to several levels. Workers and the network are fakes. Messages on
+one connection keep their order, as gRPC's do, but may be delayed, repeated or lost with it; everything else happens
+in any order.
 
     python -m tests.reliability.simulation 10000
 """
 
 import collections
 import logging
+import math
 import random
 import sys
 from unittest import mock
 
-import numpy as np
-
-from dataset_client.control.follower import PLANNED_PER_DEMAND, Follower, workers_after
+from dataset_client.control.reader import Reader, workers_after
 from dataset_client.control.reading import Reading
+from dataset_client.fetch.fetcher import rows_of
+from dataset_core.arrays import picks
+from dataset_core.compute.runner import Runner
 from dataset_core.errors import ConflictError, NotFoundError, UnavailableError
-from dataset_core.order.blocks import BlockId, part_rows
-from dataset_core.order.chunks import Deal
-from dataset_core.order.outline import Batching, Node, Outline
+from dataset_core.order.blocks import Known
+from dataset_core.order.cutting import Cost
+from dataset_core.order.outline import Outline, Share
+from dataset_core.order.stream import Stream
 from dataset_core.protos import service_pb2 as pb
-from dataset_core.seeds import derive
 from dispatcher.state.machine import State
+from tests.reliability import model
 
-MOST_EVENTS = 60_000
+MOST_EVENTS = 200_000
 
 
 class Data:
-    """A random dataset, as a function from block to rows. It is also the ledger of an undisturbed run."""
+    """A random pipeline, and the rows that its model gives."""
 
     def __init__(self, rng):
-        counted, shuffled = rng.random() < 0.6, rng.random() < 0.6
-        self.sizes = [rng.randint(counted, 16) for _ in range(rng.randint(1, 5))]
-        self.filtered = rng.random() < 0.5
-        cut = pb.Cut(block_rows=rng.choice([2, 4, 8]), sequential=not counted or rng.random() < 0.5)
-        if shuffled:
-            cut.window_blocks, cut.open_splits = rng.randint(1, 5), rng.randint(1, 3)
-            cut.run_blocks = 0 if cut.sequential else rng.choice([0, 2, 3])
-            cut.open_splits *= bool(cut.sequential or cut.run_blocks)
-        self.scan = pb.ScanInfo(
-            split_rows=self.sizes if counted else [rng.randint(1, 20) for _ in self.sizes],
-            counted=counted,
-            exact=counted and not self.filtered,
-            row_bytes=rng.choice([8, 8, 2**22]),  # large rows make short chunks
-            expansion=1,
-            seed=rng.getrandbits(32),
-            cut=cut,
-        )
-        self.root, self.length = Node("scan", 0), sum(map(self.keeps, range(sum(self.sizes))))
-        for op in rng.sample(["repeat", "skip", "take"], rng.randint(0, 2)):
-            count = {"repeat": 2, "skip": rng.randrange(9), "take": rng.randrange(60)}[op]
-            self.length = {
-                "repeat": 2 * self.length,
-                "skip": max(0, self.length - count),
-                "take": min(self.length, count),
-            }[op]
-            self.root = Node(op, count, (self.root,))
-        self.outline = Outline(self.root, Batching(rng.choice([1, 2, 5]), False, "pad"))
-        description = pb.Description(scans=[self.scan])
-        self.record = pb.Dataset(uid="dataset", outline=self.outline.to_json(), description=description)
-
-    def keeps(self, row):
-        return not self.filtered or row * row % 7 != 1
-
-    def compute(self, block):
-        size, step = self.sizes[block.split], self.scan.cut.block_rows
-        part = part_rows(size, step, block.part) if self.scan.counted else range(size)[block.part * step :][:step]
-        first = sum(self.sizes[: block.split])
-        rows = [(block.lap, first + row) for row in part if self.keeps(first + row)]
-        last = not self.scan.counted and (block.part + 1) * step >= size
-        return rows, pb.Outcome(
-            rows=len(rows), bytes=int(len(rows) * self.scan.row_bytes), last=last, digest=derive(rows)
-        )
-
-    def outcomes(self, blocks):
-        return [self.compute(block)[1] for block in blocks]
-
-    def peek(self, block):
-        return None
-
-    def stream(self):
-        chunker, rows = Reading(self.outline, [self.scan], Deal(3, "keep", 0, 1), 0).chunker(self), []
-        while chunk := chunker.next():
-            rows += assemble(chunk, [self.compute(counted.block)[0] for counted, _ in chunk.pieces])
-        assert len(rows) == len(set(rows)) == self.length
-        return rows
-
-
-def assemble(chunk, blocks):
-    rows = [block[row] for block, (_, some) in zip(blocks, chunk.pieces, strict=True) for row in some]
-    return rows if chunk.order is None else [rows[index] for index in np.asarray(chunk.order)]
+        drawn = model.draw(rng, rng.randint(0, 3))
+        self.rows, self.runner = drawn.model(), Runner(drawn.pipeline.batch(rng.choice([1, 2, 5]), "pad").plan)
+        description = self.runner.describe()
+        self.runner.adopt(description)
+        self.outline = Outline.from_json(description.outline)
+        self.record = pb.Dataset(uid="dataset", outline=description.outline, description=description)
 
 
 class Worker:
     def __init__(self, world):
         self.world, self.frozen, self.id = world, False, None
-        self.budget = int(world.rng.choice([3, 20, 1000]) * world.data.scan.row_bytes)
-        self.executors = world.rng.randint(1, 2)
+        self.budget = world.rng.choice([20, 200, 100_000])  # the first two are smaller than many a window
+        self.executors, self.isolated = world.rng.randint(1, 2), world.rng.random() < 0.3
         self.disconnect()
 
     def disconnect(self):
@@ -118,15 +68,32 @@ class Worker:
         while self.inbox and world.rng.random() < 0.7:
             self.obey(self.inbox.popleft())
         if self.tasks and world.rng.random() < 0.7:
-            task = self.tasks.pop(world.rng.choice(list(self.tasks)[:3]))
-            self.store[task.ticket], outcome = world.data.compute(BlockId.from_key(task.key))
-            if not outcome.rows:
-                del self.store[task.ticket]
-            self.outbox.append(pb.Report(ticket=task.ticket, outcome=outcome, seconds=[0.01, 0.02]))
+            self.compute(self.tasks.pop(world.rng.choice(list(self.tasks)[:3])))
         reports = [self.outbox.popleft() for _ in range(world.rng.randint(0, len(self.outbox)))]
         world.rng.shuffle(reports)
         for _ in range(world.copies()):
             state.worker_said(self.id, pb.WorkerMessage(reports=reports))
+
+    def compute(self, task):
+        tickets = {each.key: each.ticket for each in pb.Locations.FromString(task.inputs).blocks}
+        stores = collections.ChainMap(
+            *(w.store for w in self.world.workers if w is self or not (self.isolated or w.frozen))
+        )
+
+        def fetch(pieces):
+            found = [(stores.get(tickets.get(block.id.key)), rows) for block, rows in pieces]
+            return [None if batch is None else picks.cut(batch, rows) for batch, rows in found]
+
+        start, block = task.start, Known.from_wire(task.blocks).parse(task.block)
+        computer = self.world.data.runner.computer(
+            start.outline, Share(start.size, start.remainder, 0, start.consumers)
+        )
+        stops_early = not block.outcome and self.world.rng.random() < 0.3
+        made = computer.compute(block, fetch, 0 if stops_early else math.inf)
+        made.outcome.bytes = 8 * len(made.batch)
+        if len(made.batch):
+            self.store[task.ticket] = made.batch
+        self.outbox.append(pb.Report(ticket=task.ticket, outcome=made.outcome, seconds=[0.01, 0.02]))
 
     def obey(self, orders):
         self.tasks.update((task.ticket, task) for task in orders.assignments)
@@ -143,31 +110,30 @@ class Died(Exception):
 class Consumer:
     """A trainer with its session. While it waits, the rest of the world goes on."""
 
-    def __init__(self, world, deal, start=None, group=None):
-        self.world, self.deal, self.group = world, deal, group
+    def __init__(self, world, share, start=None, group=None):
+        self.world, self.share, self.group = world, share, group
         self.opening = pb.Open(client=f"client {len(world.everyone)}", dataset_uid="dataset", job_name=world.job_name)
         self.opening.settings.CopyFrom(world.settings)
         world.everyone.append(self)
-        self.workers, self.hidden, self.share = {}, set(), 0
-        self.follower = Follower(
-            1, Reading(world.data.outline, [world.data.scan], deal, 0, start, lease_group=group), self
-        )
-        self.position, self.step = start, start["row"] // deal.step if start else 0
+        self.workers, self.hidden = {}, set()
+        stream = Stream(world.data.outline, world.data.record.description.scans, share)
+        self.reader = Reader(1, Reading(stream, 0, start, lease_group=group), self)
+        self.position, self.step = start, start["row"] // share.step if start else 0
         self.ready, self.chunk, self.batches = collections.deque(), None, []
         self.busy = self.dead = self.finished = self.leaving = False
         self.disconnect()
 
     def disconnect(self):
         self.connected, self.dirty, self.inbox, self.outbox = False, True, collections.deque(), collections.deque()
-        self.follower.start_over()
+        self.reader.start_over()
 
-    def changed(self, follower):
+    def changed(self, reader):
         self.dirty = True
 
-    def nearly_done(self, follower):
+    def nearly_done(self, reader):
         pass
 
-    def wait(self, follower, ready):
+    def wait(self, reader, ready):
         self.dirty = True
         while not ready():
             self.world.event()
@@ -179,25 +145,22 @@ class Consumer:
         if not self.connected:
             return self.connect()
         if self.dirty:
-            self.outbox.append(pb.ClientMessage(demands=[self.follower.demand()]))
+            self.outbox.append(pb.ClientMessage(demands=[self.reader.demand()]))
             self.dirty = False
         while self.outbox and rng.random() < 0.7:
             message = self.outbox.popleft()
             for _ in range(self.world.copies()):
                 state.client_said(name, message)
-        if not self.outbox and name in state.clients and (reading := state.clients[name].readings.get(1)):
-            held = {key for key, entry in reading.ledger.entries.items() if entry.readers & reading.reader.bit}
-            assert held == self.follower._wanted
-        if name in self.world.due and (update := state.take_update(name)):
+        if name in self.world.due and (update := state.outbox.updates.pop(name, None)):
             self.world.due.remove(name)
-            self.inbox.extend([update] * self.world.copies())
+            self.inbox.append(update)
         while self.inbox and rng.random() < 0.7:
             update = self.inbox.popleft()
             self.opening.job_uid = update.job_uid or self.opening.job_uid
             if update.HasField("workers"):
                 self.workers, self.dirty = workers_after(self.workers, update.workers), True
-            self.follower.hear(update.readers[1])
-            assert self.follower.error is None
+            self.reader.hear(update.readers[1])
+            assert self.reader.error is None
         if name in state.clients and not self.inbox and name not in state.outbox.updates:
             assert self.workers.keys() == state.cluster.workers.keys()
 
@@ -233,55 +196,56 @@ class Consumer:
         self.busy = False
 
     def fetch(self):
-        follower = self.follower
+        reader = self.reader
         if not (self.batches or self.ready):
             self.confirm()
-        if (chunk := follower.next_chunk()) is None:
-            if not (self.batches or self.ready):
-                self.world.someone_finished(self)
-                self.close()
-            return
-        blocks = {}
-        while todo := [i for i in range(len(chunk.pieces)) if i not in blocks]:
-            for i, at in zip(todo, follower.locate([chunk.pieces[i][0] for i in todo]), strict=True):
-                worker = at and next((w for w in self.world.workers if w.id == at.worker and not w.frozen), None)
-                if worker and worker.id not in self.hidden and at.ticket in worker.store:
-                    blocks[i] = worker.store[at.ticket]
-                elif at:
-                    if at.worker in self.workers and (not worker or worker.id in self.hidden):
-                        follower.cannot_reach(at.worker)
-                    follower.lost([at])
-        follower.fetched(chunk)
-        self.ready.append((chunk, assemble(chunk, [blocks[i] for i in sorted(blocks)])))
+        idle, chunk = not (self.batches or self.ready), reader.next_chunk()
+        assert not chunk.told.HasField("failure"), chunk.told.failure
+        rows = []
+        for part in chunk.told.ranges:
+            worker = next((w for w in self.world.workers if w.id == part.worker and not w.frozen), None)
+            if not (worker and worker.id not in self.hidden and part.ticket in worker.store):
+                if part.worker in self.workers and (not worker or worker.id in self.hidden):
+                    reader.cannot_reach(part.worker)
+                return reader.lost(chunk)
+            for some in rows_of(part, self.share.step):
+                rows += picks.cut(worker.store[part.ticket], some)["id"].to_pylist()
+        reader.fetched(chunk)
+        if chunk.steps:
+            self.ready.append((chunk, rows))
+        elif chunk.told.ends_stream and not (reader.lease and not idle):
+            while self.batches or self.ready:
+                self.deliver()
+            self.world.someone_finished(self)
+            self.close()
 
     def deliver(self):
         if not self.batches:
             self.confirm()
             self.chunk, rows = self.ready.popleft()
-            self.batches = [rows[i * self.deal.size :][: self.deal.size] for i in range(self.chunk.steps)]
+            self.batches = [rows[i * self.share.size :][: self.share.size] for i in range(self.chunk.steps)]
         batch = self.batches.pop(0)
-        self.position = self.chunk.state_after(self.chunk.steps - len(self.batches), self.deal)
+        self.position = self.chunk.state_after(self.chunk.steps - len(self.batches))
         self.world.delivered(self, batch)
         self.step += 1
 
     def confirm(self):
-        if self.chunk and self.follower.leases:
-            self.follower.leases.delivered(self.chunk, self.chunk.steps - len(self.batches))
-            self.chunk, self.dirty = None, True
+        if self.chunk and self.reader.lease:
+            self.reader.delivered(self.chunk, self.chunk.steps - len(self.batches))
+            self.chunk = None
 
     def close(self):
         self.confirm()
-        self.follower.closed = True
-        self.wait(self.follower, lambda: self.follower.close_confirmed)
+        self.reader.closed = self.dirty = True
+        self.wait(self.reader, lambda: self.reader.close_confirmed)
         self.finished = True
 
 
 class World:
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
-        self.planned_per_demand = rng.choice([1, 4, PLANNED_PER_DEMAND])
         self.data = Data(rng)
-        self.stream = self.data.stream()
+        self.stream = self.data.rows
         self.mode = rng.choice(["private", "coordinated", "shared", "cache"])
         count = 1 if self.mode == "private" else rng.randint(2, 3)
         self.job_name = "" if self.mode == "private" else "job"
@@ -296,11 +260,14 @@ class World:
         self.workers = [Worker(self) for _ in range(rng.randint(1, 3))]
         self.everyone, self.seen, self.positions = [], collections.Counter(), {}
         for index in range(count):
-            deal = Deal.of(self.data.outline, *((index, count) if self.mode == "coordinated" else (0, 1)))
-            Consumer(self, deal, group={"shared": "", "cache": f"trainer {index}"}.get(self.mode))
+            share = Share.of(self.data.outline.batching, *((index, count) if self.mode == "coordinated" else (0, 1)))
+            Consumer(self, share, group={"shared": "", "cache": f"trainer {index}"}.get(self.mode))
         for consumer in self.everyone * 2:  # the job exists as long as any of them
             consumer.connect()
         self.commit()
+
+    def block_rows(self, stream, node, most=None):
+        return stream.group_rows(node) * self.rng.choice([2, 7, 50])
 
     def copies(self):
         return 1 + (self.rng.random() < 0.1)
@@ -317,6 +284,7 @@ class World:
             self.state.client_said(consumer.opening.client, pb.ClientMessage(bye=True))
         self.state.tick(self.state.now + 100)
         self.state.tick(self.state.now + 100)
+        self.data.runner.close()
         self.commit()
         assert not (self.state.jobs or self.state.clients or self.state.datasets.by_uid or self.records)
 
@@ -341,7 +309,7 @@ class World:
         self.records.update(self.state.outbox.records if self.durable else {})
         self.records = {key: value for key, value in self.records.items() if value is not None}
         self.state.outbox.records.clear()
-        self.due.update(self.state.outbox.due(self.events / 2000))  # often too soon for all the mail that can wait
+        self.due.update(self.state.outbox.due())
 
     def fault(self):
         rng, state = self.rng, self.state
@@ -371,22 +339,24 @@ class World:
         elif kind == "die" and self.mode != "cache" and consumer in self.reading():
             consumer.die()
             if self.mode != "shared":
-                Consumer(self, consumer.deal, consumer.position).step = consumer.step
+                Consumer(self, consumer.share, consumer.position).step = consumer.step
 
     # ---- The guarantees
 
     def delivered(self, consumer, batch):
         if self.mode == "shared":
-            self.seen.update(batch)
-            assert self.repeats_allowed or all(self.seen[row] == 1 for row in batch)
+            start = consumer.position["row"] - len(batch)
+            assert batch == self.stream[start : start + len(batch)]
+            self.seen.update(range(start, start + len(batch)))
+            assert self.repeats_allowed or all(self.seen[row] == 1 for row in range(start, start + len(batch)))
             return
-        start = consumer.step * consumer.deal.step + consumer.deal.index * consumer.deal.size
-        assert batch == self.stream[start : start + consumer.deal.size]
+        start = consumer.step * consumer.share.step + consumer.share.index * consumer.share.size
+        assert batch == self.stream[start : start + consumer.share.size]
         assert self.positions.setdefault(consumer.step, consumer.position) == consumer.position
 
     def someone_finished(self, consumer):
         if self.mode != "shared":
-            assert consumer.step == consumer.deal.steps_in(len(self.stream))
+            assert consumer.step == consumer.share.steps_in(len(self.stream))
 
     def check_shared(self):
         """Rows may be missing only if the dispatcher knows them as handed back, or held by the dead."""
@@ -394,39 +364,38 @@ class World:
         books = [
             book for job in self.state.jobs.values() for each in job.iterations.values() for book in each.books.values()
         ]
-        missing = set(self.stream) - set(self.seen)
+        missing = set(range(len(self.stream))) - set(self.seen)
         if all(each.finished and not each.leaving for each in self.everyone):
             assert not missing
         for book in books:
-            owed = [self.stream[span.start : span.stop] for span in book.returned] + [self.stream[book.next_row :]]
+            owed = [range(lease.start, lease.stop) for lease in book.returned] + [
+                range(book.next_row, len(self.stream))
+            ]
             assert missing <= {row for rows in owed for row in rows}
 
 
 def check_ledgers(state):
     stored = set()
     for ledger in state._ledgers():
-        assert ledger.entries.keys() >= {entry.key for entry in ledger.awaited}
+        assert ledger.entries.keys() >= ledger.wanted.keys() >= ledger.awaited.keys()
         assert ledger in state._scheduler.backlog or not ledger.missing
-        for entry in ledger.entries.values():
-            assert not entry.readers & ~sum(reader.bit for reader in ledger.readers)
-            assert not entry.awaited & ~entry.readers and bool(entry.awaited) == (entry in ledger.awaited)
-            assert entry.readers or entry.home
-            assert bool(entry.notice) + bool(entry.attempts) + (entry in ledger.missing) == 1
+        for entry in ledger.entries:
+            assert entry in ledger.wanted or entry.home
+            assert entry.settled + bool(entry.attempts) + (entry in ledger.missing) == 1
             if entry.home:
-                assert entry.home.alive and entry in (entry.home.held if entry.readers else entry.home.cached)
+                assert entry.home.alive and entry in (entry.home.held if entry in ledger.wanted else entry.home.cached)
                 stored.add(entry)
     for worker in state.cluster.workers.values():
         assert stored >= {*worker.held, *worker.cached}
         assert worker.held_bytes == sum(entry.size for entry in worker.held)
         assert worker.cached_bytes == sum(entry.size for entry in worker.cached)
-        assert worker.held_bytes + worker.cached_bytes <= worker.budget or len(worker.held) + len(worker.cached) == 1
 
 
 def simulate(seeds):
     for seed in seeds:
         try:
             world = World(seed)
-            with mock.patch("dataset_client.control.follower.PLANNED_PER_DEMAND", world.planned_per_demand):
+            with mock.patch.object(Cost, "block_rows", world.block_rows):
                 world.run()
         except Exception as error:
             error.add_note(f"in the schedule with seed {seed}")

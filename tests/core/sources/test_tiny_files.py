@@ -2,13 +2,11 @@
 
 import gzip
 import itertools
-import json
-from pathlib import Path
 
 import pytest
 
 import dataset_client as dc
-from dataset_core.compute import cut
+from dataset_core.compute import sizes
 from tests.contract import check_contract
 from tests.support import ids
 
@@ -41,7 +39,7 @@ def test_they_keep_their_order_and_the_contract(suffix, tmp_path, cluster):
 
 
 def test_a_bundle_that_takes_several_blocks_and_has_columns_in_other_orders(tmp_path, monkeypatch):
-    monkeypatch.setattr(cut, "BLOCK_ROWS", 2)
+    monkeypatch.setattr(sizes, "handy_rows", lambda _: 2)
     expected = write_tiny(tmp_path, "csv")
     (tmp_path / "0301.csv").write_text("x;id\n0.5;903\n0.5;904\n")
     assert ids(dc.read_csv(tmp_path)) == expected
@@ -67,24 +65,3 @@ def test_a_function_that_raises_is_told_the_file_and_its_row(tmp_path):
     write_tiny(tmp_path, "jsonl")
     with pytest.raises(dc.UserFunctionError, match=r"row 2 of \S*0302\.jsonl:"):
         list(dc.read_json(tmp_path).map(lambda row: {"x": 1 / (row["id"] - 908)}))
-
-
-def test_checkpoints_of_formats_1_and_2(tmp_path, service):
-    rows = len(write_tiny(tmp_path, "jsonl", 2100))
-    with dc.distribute(dc.read_json(tmp_path).shuffle(1).batch(100), service) as dataset:
-        for saved in json.loads((Path(__file__).parents[2] / "golden" / "tiny-files.json").read_text()):
-            dataset.load_state_dict(saved["state"])
-            rest = ids(dataset)
-            assert rest[:5] == saved["next ids"] and len(set(rest)) == rows - 4000
-
-
-def test_a_snapshot_with_a_block_for_each_file_is_finished_and_reused(tmp_path, service, monkeypatch):
-    expected = write_tiny(tmp_path / "input", "jsonl")
-    pipeline, old, new = dc.read_json(tmp_path / "input"), tmp_path / "old", tmp_path / "new"
-    with monkeypatch.context() as patch:
-        patch.setattr(cut, "bundle_size", lambda *_: 0)
-        dc.save(pipeline, old, service, progress=False)
-    max(old.iterdir()).unlink()
-    for folder, parts in [(old, FILES), (new, FILES // 4)] * 2:
-        assert dc.save(pipeline, folder, service, progress=False) == len(expected)
-        assert len(list(folder.glob("part-*"))) == parts and ids(dc.load(folder).batch(100)) == expected

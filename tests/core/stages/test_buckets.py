@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dataset_client as dc
-from dataset_core.order import buckets
+from dataset_core.order import stream
 from tests.core.stages.helpers import check_everywhere, documents, interrupted, resumed
 from tests.support import ids
 
@@ -16,7 +16,7 @@ LENGTHS = np.random.default_rng(0).integers(0, 41, 100)
 
 @pytest.fixture
 def rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(buckets, "STEPS_PER_BUCKET", 1)  # several pools in a short stream
+    monkeypatch.setattr(stream, "STEPS_PER_BUCKET", 1)  # several pools in a short stream
     pq.write_table(documents(LENGTHS), tmp_path / "a.parquet", row_group_size=17)
     return dc.read_parquet(tmp_path).shuffle(2, window_rows=40)
 

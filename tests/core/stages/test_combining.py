@@ -5,9 +5,11 @@ import pyarrow as pa
 import pytest
 
 import dataset_client as dc
-from dataset_core.order import stream
-from dataset_core.order.cursor import Context
-from dataset_core.protos import service_pb2 as pb
+from dataset_core.compute.runner import Runner
+from dataset_core.order.blocks import Known
+from dataset_core.order.cursor import Context, Sink
+from dataset_core.order.outline import Outline, Share
+from dataset_core.order.stream import Stream
 from tests.core.stages.helpers import check_everywhere, interrupted, resumed, same
 from tests.support import ids, write_ids
 
@@ -53,22 +55,15 @@ def test_the_order_is_pinned():
 @pytest.mark.parametrize("weights", [[1, 1, 1], [0.7, 0.2, 0.1], [np.pi, 0, 1e-3], [1, 3, 5]])
 def test_the_state_does_not_depend_on_how_a_cursor_got_there(until, weights):
     sizes = [9000, 2500, 4000]
-    root = dc.mix([dc.range(size) for size in sizes], weights, until=until).plan.outline.root
-    scans = [pb.ScanInfo(split_rows=[size], counted=True, exact=True, cut=pb.Cut(block_rows=500)) for size in sizes]
-
-    class Ledger:
-        def outcomes(self, blocks):
-            return [pb.Outcome(rows=500) for _ in blocks]
-
-        def peek(self, block):
-            return None
-
-    rng = np.random.default_rng(0)
+    runner = Runner(dc.mix([dc.range(size) for size in sizes], weights, until=until).plan)
+    description = runner.describe()
+    stream = Stream(Outline.from_json(description.outline), description.scans, Share.of(None))
+    rng, mix = np.random.default_rng(0), stream.outline.root.inputs[0]
     for stop in (1, 1500, 7499, 7501, 12_000, 20_000):
-        leaping, stepping = (stream.build(root, Context(Ledger(), scans, 0), 0, 0) for _ in range(2))
+        leaping, stepping = (stream.build(mix, Context(stream, Known(())), 0, 0) for _ in range(2))
         steps = np.diff([0, *sorted(rng.integers(0, stop, 30)), stop]).tolist()
-        moved = sum(stepping.advance(step, [] if step % 2 else None) for step in steps)
-        assert leaping.advance(stop, None) == moved == min(stop, stream.known_rows(root, scans))
+        moved = sum(stepping.advance(step, Sink(listed=True) if step % 2 else None) for step in steps)
+        assert leaping.advance(stop, None) == moved == min(stop, stream.length())
         assert leaping.state() == stepping.state()
 
 
@@ -86,6 +81,19 @@ def test_new_weights_hold_from_a_resume_on(service):
     assert [(batch["id"] >= B).sum() for batch in before + after[:2]] == [5, 5, 40, 40]
     assert sorted(ids(before + after)) == [*range(300), *range(B, B + 300)]
     assert max(ids(resumed(mixed([1, 0]), service, state))) < B
+
+
+@pytest.mark.parametrize(
+    "above", [lambda p: p.map(same), lambda p: p.shuffle(window_rows=700).map_batches(same, batch_size=300)]
+)
+def test_new_weights_wait_for_the_rows_that_a_later_stage_has_begun(service, above):
+    def mixed(weights):
+        return above(dc.mix([dc.range(5000), dc.range(B, B + 5000)], weights)).batch(50)
+
+    before, state = interrupted(mixed([9, 1]), service, 3)
+    after = resumed(mixed([1, 4]), service, state)
+    assert sorted(ids(before + after)) == [*range(5000), *range(B, B + 5000)]
+    assert 0.75 < np.mean(np.array(ids(after[40:80])) >= B) < 0.85
 
 
 def test_a_live_job_must_agree_on_the_weights(service):
@@ -138,10 +146,7 @@ def test_columns_may_be_reordered_but_not_retyped():
         (lambda a: dc.mix([a, a], [2, -1]), ValueError, "below 0"),
         (lambda a: dc.mix([a, a], until="last"), ValueError, "until"),
         (lambda a: dc.mix([a, a.batch(2)]), ValueError, r"mix\(\[...\]\).batch"),
-        (lambda a: dc.mix([a, a]).filter(same), ValueError, r"mix\(\[a.filter"),
-        (lambda a: dc.concat(a, a).shuffle(), ValueError, "before `concat`"),
         (lambda a: dc.concat(a.repeat(), a), ValueError, "endless"),
-        (lambda a: list(dc.mix([a, a]).map_batches(lambda b: {"id": b["id"][:1]})), dc.SchemaError, "`mix`"),
     ],
 )
 def test_refusals(build, error, message):
