@@ -1,10 +1,30 @@
 """The errors that the service raises, and their form on the wire."""
 
+import re
+
 from dataset_core.protos import service_pb2 as pb
+
+#: What follows :// if it has a password, which may hold a slash or an @. A port is none.
+URL_PASSWORD = r"((?!\[)[^\s/:?]*:(?:[^\s/?]*|(?!\d*[/?])[^\s@]{1,256}))@"
+_PASSWORD = re.compile(f"://{URL_PASSWORD}")
+_QUERY = re.compile(r"\?[\w.%-]+=[^\s'\"<>]*")
+_SECRET = re.compile(r"(?i)([?&][\w.%-]{0,40}?(?:sig|token|key|secret|credential|pass|auth)[\w.%-]{0,40}=)[^&]*")
+
+
+def redact(text: str, *, whole_queries: bool = False) -> str:
+    """Without the passwords and signatures of any URLs in it."""
+
+    def query(found: re.Match[str]) -> str:
+        return "" if whole_queries else _SECRET.sub(r"\1***", found[0])
+
+    return _QUERY.sub(query, _PASSWORD.sub("://", text))
 
 
 class DataServiceError(Exception):
     """Base of every error that is not a plain bad argument."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(redact(str(message)))
 
 
 class SourceError(DataServiceError):

@@ -11,17 +11,17 @@ import dataclasses
 import json
 import os
 import re
-import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.fs
 
 from dataset_core.errors import DataServiceError, SourceError
 from dataset_core.seeds import derive
-from dataset_core.sources.files import FileSet, retry_transient
+from dataset_core.sources.files import File, FileSet, each, inspect_each, lister, retry_transient
+from dataset_core.sources.stores.base import FOLDER
+from dataset_core.sources.tree import Tree
 
 VERSION = 1
 MANIFEST = "_snapshot.json"
@@ -84,7 +84,7 @@ class Folder:
         return cls(FileSet.of(path, filesystem))
 
     def __str__(self) -> str:
-        return self.paths.patterns[0].rstrip("/")
+        return self.paths.shown[0].rstrip("/")
 
     def file(self, name: str) -> str:
         return f"{self}/{name}"
@@ -96,65 +96,64 @@ class Folder:
         except (OSError, pa.ArrowException) as error:
             raise DataServiceError(f"cannot {verb} the snapshot at {self}: {error}") from error
 
+    def files(self) -> dict[str, File]:
+        """Those in the folder, which need not exist, and its subfolders as files of no size."""
+        listed, now = Tree(self.paths.resolve, self.file(""), deep=False)[""], lister()
+        entries = dict.fromkeys(listed.folders, FOLDER) | listed.files
+        return {name: File(self.file(name), entry.size or 0, entry.version, now) for name, entry in entries.items()}
+
     def sizes(self) -> dict[str, int]:
-        """Of all that is in the folder, which need not exist."""
-        filesystem, path = self.paths.locate(self.file(""))
-        selector = pyarrow.fs.FileSelector(path, allow_not_found=True)
-        return {info.base_name: info.size for info in retry_transient(lambda: filesystem.get_file_info(selector))}
+        found = self.files()
+        unsized = [name for name, file in found.items() if not file.size and _OURS.fullmatch(name)]
+        return {name: file.size for name, file in (found | self.look_up(unsized)).items()}
+
+    def look_up(self, names: list[str]) -> dict[str, File]:
+        """Those of these files that exist, for a store whose listing tells too little."""
+
+        def one(name: str) -> File | None:
+            with contextlib.suppress(FileNotFoundError):
+                return self.paths.unlisted(self.file(name))
+            return None
+
+        return {name: file for name, file in zip(names, inspect_each(names, one), strict=True) if file}
 
     def foreign(self) -> list[str]:
-        return sorted(name for name in self.sizes() if not _OURS.fullmatch(name))
+        return sorted(name for name in self.files() if not _OURS.fullmatch(name))
 
     def open(self, name: str) -> pa.NativeFile:
-        filesystem, path = self.paths.locate(self.file(name))
-        return filesystem.open_input_file(path)
+        store, path = self.paths.resolve(self.file(name))
+        handle = store.arrow.open_input_file(path)
+        if not handle.size() and not store.local:  # on Azure, an upload begins with an empty blob
+            handle.close()
+            raise FileNotFoundError(f"{self.file(name)} has not been uploaded")
+        return handle
 
     def manifest(self) -> Manifest | None:
-        def read() -> Manifest:
+        def read() -> bytes:
             with self.open(MANIFEST) as handle:
-                return Manifest.from_json(handle.read(), self.file(MANIFEST))
+                return bytes(handle.read())
 
         try:
-            return retry_transient(read)
+            return Manifest.from_json(retry_transient(read), self.file(MANIFEST))
         except FileNotFoundError:
             return None
 
     def put_manifest(self, manifest: Manifest) -> None:
-        filesystem, path = self.paths.locate(str(self))
-        filesystem.create_dir(path)
+        store, path = self.paths.resolve(str(self))
+        retry_transient(lambda: store.make_folder(path))
         self.put(MANIFEST, manifest.to_json(), replace=True)
 
     def put(self, name: str, content: bytes | pa.Buffer, *, replace: bool) -> None:
         """Makes the file appear whole or not at all."""
-        filesystem, path = self.paths.locate(self.file(name))
-
-        def upload() -> None:  # an object exists only once its upload is complete
-            with filesystem.open_output_stream(path, compression=None) as stream:
-                stream.write(content)
-
-        if filesystem.type_name in ("s3", "gcs"):
-            return retry_transient(upload)
-        final, path = path, self.paths.locate(self.file(f".unfinished-{uuid.uuid4().hex}"))[1]
-        retry_transient(upload)
-        if isinstance(filesystem, pyarrow.fs.LocalFileSystem):
-            with open(path, "rb") as written:
-                os.fsync(written.fileno())  # or a power cut could leave the name without the content
-            # A block may run twice at once. A link, where the disk has them, lets the first one stand.
-            if not replace and _link(path, final):
-                return os.unlink(path)
-        filesystem.move(path, final)
+        store, path = self.paths.resolve(self.file(name))
+        retry_transient(lambda: store.put(path, content, replace=replace))
 
     def sweep(self, keep: set[str]) -> None:
         """Deletes the files that saving has made, apart from these and the manifest."""
-        for name in filter(_OURS.fullmatch, self.sizes().keys() - keep - {MANIFEST}):
-            filesystem, path = self.paths.locate(self.file(name))
-            with contextlib.suppress(FileNotFoundError):
-                filesystem.delete_file(path)
 
+        def delete(name: str) -> None:
+            store, path = self.paths.resolve(self.file(name))
+            retry_transient(lambda: store.delete(path))
 
-def _link(path: str, final: str) -> bool:
-    try:
-        os.link(path, final)
-    except OSError as error:
-        return isinstance(error, FileExistsError)
-    return True
+        litter = sorted(filter(_OURS.fullmatch, self.files().keys() - keep - {MANIFEST}))
+        each(delete, litter, self.paths.is_local(str(self)))

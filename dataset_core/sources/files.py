@@ -1,67 +1,51 @@
-"""Finding the files that a path, a folder, a glob or a list names."""
+"""A source's files: finding them, telling them from others, and reading them as they were found."""
 
-import fnmatch
 import functools
 import hashlib
 import os
 import posixpath
-import re
+import socket
+import time
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.fs
-import tenacity
 
 from dataset_core.errors import SourceError
 from dataset_core.seeds import derive
 from dataset_core.sources import probes, storage
-from dataset_core.sources.probes import spread as spread
+from dataset_core.sources.addresses import Keyring
+from dataset_core.sources.finding import Finder, Found
+from dataset_core.sources.names import data_files
+from dataset_core.sources.probes import spread
+from dataset_core.sources.retries import each, insist, inspect_each, retry_transient
+from dataset_core.sources.stores import handles
+from dataset_core.sources.stores.base import SECOND, File, Lister, Reader, Store
+from dataset_core.sources.stores.native import LocalStore
+
+__all__ = [
+    "File",
+    "FileSet",
+    "PathArg",
+    "data_files",
+    "each",
+    "fingerprint",
+    "inspect_each",
+    "retry_transient",
+    "spread",
+]
 
 PathArg = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-T = TypeVar("T")
-Item = TypeVar("Item")
-
-_END_BYTES = 4096
-_SIDECAR_SUFFIXES = (".crc", ".csv", ".idx", ".json", ".lock", ".log", ".md", ".py", ".txt", ".yaml", ".yml")
-_MARKERS = re.compile(
-    r"(readme|licen[cs]e)(\.md|\.txt)?|(dataset_info|dataset_dict|state)\.json|thumbs\.db|desktop\.ini|.*_\$folder\$",
-    re.IGNORECASE,
-)
-_WILDCARD = re.compile(r"[*?[]")
-_PERMANENT = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
-
-
-def retry_transient(call: Callable[[], T]) -> T:
-    """Calls again, for about six seconds, while storage fails in a way that may pass."""
-    try:
-        return call()  # setting up the retries costs as much as reading a small file
-    except _PERMANENT:
-        raise
-    except OSError:
-        pass
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda e: isinstance(e, OSError) and not isinstance(e, _PERMANENT)),
-        wait=tenacity.wait_exponential(0.05, exp_base=3),
-        stop=tenacity.stop_after_attempt(6),
-        reraise=True,
-    )(call)
-
-
-class File(NamedTuple):
-    name: str
-    size: int
-
-    def __str__(self) -> str:
-        return self.name
 
 
 @dataclass(frozen=True)
 class FileSet:
+    """`patterns` may hold passwords and signatures. No name that it gives out does, and it takes those names back."""
+
     patterns: tuple[str, ...]
     filesystem: Any = None
 
@@ -82,60 +66,95 @@ class FileSet:
             raise ValueError("the list of paths is empty")
         return cls(tuple(patterns), storage.checked(filesystem))
 
+    def __repr__(self) -> str:
+        return f"FileSet({self.shown})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"patterns": self.patterns, "filesystem": self.filesystem}
+
+    @functools.cached_property
+    def _keyring(self) -> Keyring:
+        return Keyring(self.patterns)
+
+    @property
+    def shown(self) -> list[str]:
+        """The patterns without their secrets."""
+        return self._keyring.names
+
+    def resolve(self, file: str) -> tuple[Store, str]:
+        return storage.resolve(self._keyring.address(file), self.filesystem)
+
     def locate(self, file: str) -> tuple[pyarrow.fs.FileSystem, str]:
-        return storage.locate(file, self.filesystem)
+        store, path = self.resolve(file)
+        return store.arrow, path
 
     def is_local(self, file: str) -> bool:
-        return isinstance(self.locate(file)[0], pyarrow.fs.LocalFileSystem)
+        return self.resolve(file)[0].local
 
     def find(self, is_data: Callable[[str], bool]) -> list[File]:
         """The files, sorted within each pattern. In a folder, `is_data` picks them by name."""
+        return [file for found in self.search(is_data) for file in found.files]
 
-        def expand(pattern: str) -> list[File]:
-            try:
-                return retry_transient(lambda: sorted(set(self._expand(pattern, is_data))))
-            except (OSError, pa.ArrowException) as error:
-                raise SourceError(f"cannot list {pattern}: {error}") from error
-
-        found = [file for some in each(expand, self.patterns, self.is_local(self.patterns[0])) for file in some]
-        if repeated := [name for name, count in Counter(file.name for file in found).items() if count > 1]:
+    def search(self, is_data: Callable[[str], bool]) -> list[Found]:
+        """What each pattern matches, and each choice in its braces."""
+        finder = Finder(self.resolve, is_data, lister())
+        local = insist("list", self.shown[0], lambda: self.is_local(self.shown[0]))
+        patterns = [pattern for given in self.shown for pattern in finder.patterns(given)]
+        results = each(finder.find, patterns, local)
+        files = [file for found in results for file in found.files]
+        if repeated := [name for name, count in Counter(file.name for file in files).items() if count > 1]:
             raise SourceError(
                 f"the list of paths names {repeated[0]} more than once. Remove the overlap, or use `concat` or "
                 "`mix` to read a file several times."
             )
-        return found
+        _outwait(max(file.version for file in files))
+        return results
+
+    def unlisted(self, name: str) -> File:
+        """The file as it is now, or FileNotFoundError."""
+        store, path = self.resolve(name)
+        return store.file(path, name)
+
+    def reader(self, file: File) -> Reader:
+        store, path = self.resolve(file.name)
+        return store.reader(path, file)
+
+    def check(self, file: File) -> None:
+        """Raises if the file has changed since it was listed."""
+        store, path = self.resolve(file.name)
+        store.check(path, file)
 
     def open(self, file: File) -> pa.NativeFile:
-        filesystem, path = self.locate(file.name)
-        handle = filesystem.open_input_file(path)
-        if handle.size() != file.size:
-            handle.close()
-            raise SourceError(f"{file.name} changed after the dataset was registered; register it again")
-        return handle
+        """Any read raises if the file has changed since it was listed. On a local disk, so does this call."""
+        reader = self.reader(file)
+        if reader.store.local:
+            reader.check()
+        return handles.checked(reader)
 
-    def read_into(self, name: str, place: memoryview) -> None:
-        """Fills `place` with the whole of a file that was listed with that size."""
-        filesystem, path = self.locate(name)
-        if isinstance(filesystem, pyarrow.fs.LocalFileSystem):  # opening it with Arrow costs more than reading it
+    def read_into(self, file: File, place: memoryview) -> None:
+        """Fills `place` with the whole of the file."""
+        store, path = self.resolve(file.name)
+        if store.local:  # opening it with Arrow costs more than reading it
             descriptor = os.open(path, os.O_RDONLY)
             try:
-                if os.readv(descriptor, [place, bytearray(1)]) == len(place):
-                    return
+                count = os.readv(descriptor, [place])
+                LocalStore.expect(file, os.fstat(descriptor))
             finally:
                 os.close(descriptor)
-        with self.open(File(name, len(place))) as handle:
-            if place and handle.readinto(place) < len(place):
-                raise OSError("it ended early")
+            if count == file.size:
+                return
+        with store.reader(path, file) as reader:
+            place.cast("B")[:] = memoryview(reader.read(0, file.size)).cast("B")
+            reader.check()
 
     def identify(self, found: Sequence[File], *options: object) -> str:
         """A fingerprint of every file's name and size, and of both ends of a sample of them."""
 
         def ends(file: File) -> bytes:
-            with self.open(file) as handle:
-                size = min(file.size, _END_BYTES)
-                return hashlib.sha256(handle.read_at(size, 0) + handle.read_at(size, file.size - size)).digest()
+            with self.reader(file) as reader:
+                return hashlib.sha256(b"".join(reader.gather(probes.ends(file.size), in_turn=True))).digest()
 
-        sample = inspect_each(spread([file for file in found if file.size]), ends)
+        sample = self._inspect(spread([file for file in found if file.size]), ends)
         return fingerprint([file.name for file in found], [[file.size for file in found], sample, *options])
 
     def contents(self, found: Sequence[File], budget: int = probes.PROBED_BYTES) -> str:
@@ -143,78 +162,26 @@ class FileSet:
         chosen = spread([file for file in found if file.size], probes.PROBED_FILES)
 
         def checksums(file: File) -> list[int]:
-            with self.open(file) as handle:
+            with self.reader(file) as reader:
                 pieces = probes.throughout(file.size, len(chosen), budget)
-                return [zlib.crc32(handle.read_at(size, start)) for start, size in pieces]
+                in_turn = reader.store.local or len(chosen) > 4  # there are threads for the files already
+                return list(map(zlib.crc32, reader.gather(pieces, in_turn)))
 
-        return f"{derive(inspect_each(chosen, checksums, self.is_local(self.patterns[0]))):016x}"
+        return f"{derive(self._inspect(chosen, checksums)):016x}"
 
-    def _expand(self, pattern: str, is_data: Callable[[str], bool]) -> list[File]:
-        wildcard = _WILDCARD.search(pattern)
-        # A path such as "run[1]/a.parquet" is itself before it is a pattern.
-        if wildcard is None or ("://" not in pattern and self._info(pattern).type != pyarrow.fs.FileType.NotFound):
-            info = self._info(pattern)
-            if info.type == pyarrow.fs.FileType.File:
-                return [File(pattern, info.size)]
-            if info.type == pyarrow.fs.FileType.NotFound:
-                raise SourceError(f"{pattern} does not exist. The path must be valid on every worker.")
-            found = self._match(pattern.rstrip("/"), [], is_data)
-            if not found:
-                raise SourceError(f"the folder {pattern} holds no data files")
-            return found
-        cut = pattern.rfind("/", 0, wildcard.start())
-        found = self._match(pattern[: max(cut, 0)], pattern[cut + 1 :].strip("/").split("/"), is_data)
-        if not found:
-            raise SourceError(f"no file matches {pattern}. The path must be valid on every worker.")
-        return found
-
-    def _info(self, file: str) -> pyarrow.fs.FileInfo:
-        filesystem, path = self.locate(file)
-        return filesystem.get_file_info(path)
-
-    def _match(self, folder: str, steps: list[str], is_data: Callable[[str], bool]) -> list[File]:
-        """Files under `folder` that match the steps of a glob; with none left, all its data files."""
-        filesystem, path = self.locate(folder + "/")
-        entries = filesystem.get_file_info(pyarrow.fs.FileSelector(path, allow_not_found=True))
-        step = steps[0] if steps else "**"
-        found = self._match(folder, steps[1:], is_data) if step == "**" and len(steps) > 1 else []
-        for entry in entries:
-            name, child = entry.base_name, f"{folder}/{entry.base_name}"
-            hidden = name.startswith((".", "_")) and "=" not in name and not step.startswith(name[0])
-            if hidden or not (name == step or fnmatch.fnmatchcase(name, step)):
-                continue
-            if entry.type == pyarrow.fs.FileType.Directory:
-                found += self._match(child, steps if step == "**" else steps[1:], is_data)
-            elif len(steps) <= 1 and (step.strip("*") or is_data(name)):
-                found.append(File(child, entry.size))
-        return found
+    def _inspect(self, files: Sequence[File], inspect: Callable[[File], object]) -> list[object]:
+        return inspect_each(files, inspect, not files or self.is_local(files[0].name))
 
 
-@functools.cache
-def data_files(*own: str) -> Callable[[str], bool]:
-    """Passes over what people keep beside data, apart from a format's `own` suffixes. Other names count as data."""
-    others = tuple(suffix for suffix in _SIDECAR_SUFFIXES if suffix not in own)
-    return lambda name: not (name.lower().endswith(others) or _MARKERS.fullmatch(name))
+def lister() -> Lister:
+    return Lister(socket.gethostname(), time.time_ns())
 
 
-def each(function: Callable[[Item], T], items: Sequence[Item], local: bool) -> list[T]:
-    """Threads hide the latency of remote storage. On a local disk they only contend."""
-    if local or len(items) < 2:
-        return list(map(function, items))
-    with ThreadPoolExecutor(16, "dataset-service-storage") as pool:
-        return list(pool.map(function, items))
-
-
-def inspect_each(files: Sequence[Item], inspect: Callable[[Item], T], local: bool = False) -> list[T]:
-    """Runs `inspect` on every file, naming the file if it fails."""
-
-    def attempt(file: Item) -> T:
-        try:
-            return retry_transient(lambda: inspect(file))
-        except (OSError, pa.ArrowException) as error:
-            raise SourceError(f"cannot read {file}: {error}") from error
-
-    return each(attempt, files, local)
+def _outwait(newest: int) -> None:
+    """Where dates are whole seconds, a file that was written in this one could be written again unnoticed."""
+    left = newest + SECOND - time.time_ns()
+    if newest % SECOND == 0 and 0 < left <= 2 * SECOND:
+        time.sleep(left / SECOND)
 
 
 def fingerprint(files: Sequence[str], versions: Sequence[object]) -> str:

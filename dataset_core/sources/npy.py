@@ -1,10 +1,12 @@
 """NumPy's .npy files. Those of one column lie end to end along their first axis."""
 
+import io
 import itertools
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +15,13 @@ from numpy.typing import NDArray
 
 from dataset_core.arrays.to_arrow import make_batch, to_arrow
 from dataset_core.errors import SchemaError, SourceError
+from dataset_core.limits import MIB
 from dataset_core.seeds import derive
 from dataset_core.sources import files
 from dataset_core.sources.base import IndexedSource, Listing, Split
 from dataset_core.sources.files import File, FileSet
+
+HEADER_BYTES = MIB
 
 
 class _Stored(NamedTuple):
@@ -34,11 +39,13 @@ class NumpySource(IndexedSource):
     columns: Mapping[str, FileSet]
 
     def files(self) -> list[str]:
-        return [file.name for paths in self.columns.values() for file in _find(paths)]
+        groups = self._search()
+        if any(_by_number(group) != group for each in groups.values() for group in each):
+            return [file.name for found in self._arrange(groups)[0].values() for file in found]
+        return [file.name for each in groups.values() for group in each for file in group]
 
     def inspect(self) -> Listing:
-        found = {name: _find(paths) for name, paths in self.columns.items()}
-        stored = {name: _survey(paths, found[name]) for name, paths in self.columns.items()}
+        found, stored = self._arrange(self._search())
         lengths = {name: sum(each.shape[0] for each in parts) for name, parts in stored.items()}
         if len(set(lengths.values())) > 1:
             raise SchemaError(f"the files of every column must hold the same number of rows, got {lengths}")
@@ -52,9 +59,35 @@ class NumpySource(IndexedSource):
     def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> pa.RecordBatch:
         return _batch({name: _rows(paths, split.locator[name], rows) for name, paths in self.columns.items()})
 
+    def _search(self) -> dict[str, list[list[File]]]:
+        """For each column, the files of each of its patterns."""
+        is_data = files.data_files(".npy")
+        return {name: [found.files for found in paths.search(is_data)] for name, paths in self.columns.items()}
 
-def _find(paths: FileSet) -> list[File]:
-    return paths.find(files.data_files())
+    def _arrange(self, groups: dict[str, list[list[File]]]) -> tuple[dict[str, list[File]], dict[str, list[_Stored]]]:
+        """Each column's files, and those of them that have rows, in the order that pairs the columns' rows.
+
+        That is by the numbers in their names. Where the order of the names pairs them no differently it stands, as
+        for every other format, and since checkpoints depend on it.
+        """
+        named = {name: list(itertools.chain(*each)) for name, each in groups.items()}
+        numbered = {name: list(itertools.chain(*map(_by_number, each))) for name, each in groups.items()}
+        stored = {name: _survey(paths, named[name]) for name, paths in self.columns.items()}
+        moved, moves = {}, set()
+        for name, parts in stored.items():
+            by_file = {each.file: each for each in parts}
+            moved[name] = [by_file[file] for file in numbered[name] if file in by_file]
+            ends = itertools.accumulate(each.shape[0] for each in moved[name])
+            end_of = {each.file: end for each, end in zip(moved[name], ends, strict=True)}
+            moves.add(tuple(end_of[each.file] for each in parts) if moved[name] != parts else ())
+        return (named, stored) if len(moves) == 1 else (numbered, moved)
+
+
+def _by_number(found: list[File]) -> list[File]:
+    """x-2 before x-10. Names of one length are padded, perhaps in hexadecimal, and so are in order already."""
+    if len({len(file.name) for file in found}) == 1:
+        return found
+    return sorted(found, key=lambda file: re.sub(r"[0-9]+", lambda digits: digits[0].zfill(40), file.name))
 
 
 def _batch(arrays: dict[str, NDArray[Any]]) -> pa.RecordBatch:
@@ -84,8 +117,7 @@ def _survey(paths: FileSet, found: list[File]) -> list[_Stored]:
 def _header(paths: FileSet, file: File) -> _Stored:
     with paths.open(file) as handle:
         try:
-            read = npy.read_array_header_1_0 if npy.read_magic(handle) == (1, 0) else npy.read_array_header_2_0
-            stored = _Stored(file, *read(handle), handle.tell())
+            stored = _Stored(file, *_read_header(handle), handle.tell())
         except ValueError as error:
             raise SourceError(f"{file} is not a .npy file ({error}). If it is .npz, unzip it first.") from error
     if stored.dtype.hasobject or not stored.shape:
@@ -95,6 +127,22 @@ def _header(paths: FileSet, file: File) -> _Stored:
     if file.size != (size := stored.offset + math.prod(stored.shape) * stored.dtype.itemsize):
         raise SourceError(f"{file} is truncated or holds several arrays: it has {file.size:,} bytes, not {size:,}")
     return stored
+
+
+def _read_header(handle: pa.NativeFile) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    """NumPy has no public reader for version 3, which is version 2 in UTF-8. Escaping its names makes it version 2."""
+    version = npy.read_magic(handle)
+    if version not in ((1, 0), (2, 0), (3, 0)):
+        raise ValueError(f"its format version is {version[0]}.{version[1]}, and only 1 to 3 are known")
+    size = int.from_bytes(handle.read(2 if version == (1, 0) else 4), "little")
+    if size > HEADER_BYTES:
+        raise ValueError(f"its header has {size:,} bytes")
+    header = handle.read(size)
+    if len(header) < size:
+        raise ValueError("it is truncated in its header")
+    if version == (3, 0):
+        header = header.decode().encode("ascii", "backslashreplace")
+    return npy.read_array_header_2_0(io.BytesIO(len(header).to_bytes(4, "little") + header), len(header))
 
 
 def _rows(paths: FileSet, parts: list[_Stored], rows: range | NDArray[np.int64]) -> NDArray[Any]:
@@ -117,18 +165,22 @@ def _rows(paths: FileSet, parts: list[_Stored], rows: range | NDArray[np.int64])
 
 def _fetch(paths: FileSet, stored: _Stored, rows: range | NDArray[np.int64]) -> NDArray[Any]:
     """A range of a local file is a read-only view of it."""
-    with paths.open(stored.file) as handle:
-        if paths.is_local(stored.file.name):
-            with pa.memory_map(paths.locate(stored.file.name)[1]) as file:
+    with paths.reader(stored.file) as reader:
+        if reader.store.local:
+            reader.check()
+            with pa.memory_map(reader.path) as file:
                 content = file.read_buffer()
-            mapped = np.ndarray(
-                stored.shape, stored.dtype, content, stored.offset, order="F" if stored.fortran else "C"
-            )
+            order: Literal["F", "C"] = "F" if stored.fortran else "C"
+            mapped = np.ndarray(stored.shape, stored.dtype, content, stored.offset, order=order)
             if isinstance(rows, range):
-                return mapped[rows.start : rows.stop]
-            return mapped[rows] if stored.fortran else mapped.take(rows, axis=0)
-        size = math.prod(stored.shape[1:]) * stored.dtype.itemsize
-        wanted, places = np.unique(rows, return_inverse=True)
-        runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
-        pieces = files.each(lambda run: handle.read_at(len(run) * size, stored.offset + run[0] * size), runs, False)
-        return np.frombuffer(b"".join(pieces), stored.dtype).reshape(len(wanted), *stored.shape[1:])[places]
+                result = mapped[rows.start : rows.stop]
+            else:
+                result = mapped[rows] if stored.fortran else mapped.take(rows, axis=0)
+        else:
+            size = math.prod(stored.shape[1:]) * stored.dtype.itemsize
+            wanted, places = np.unique(rows, return_inverse=True)
+            runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
+            data = b"".join(reader.gather([(stored.offset + int(run[0]) * size, len(run) * size) for run in runs]))
+            result = np.frombuffer(data, stored.dtype).reshape(len(wanted), *stored.shape[1:])[places]
+        reader.check()
+        return result

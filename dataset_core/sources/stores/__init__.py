@@ -1,0 +1,1 @@
+"""Where files are kept. docs/storage.md describes each kind of store."""
