@@ -6,7 +6,7 @@ from dataset_core.errors import SourceError
 from dataset_core.sources import names, retries
 from dataset_core.sources.tree import Resolve, Tree
 
-_MARKERS = ("_delta_log", ".hoodie", "metadata")
+_MARKERS = {"_delta_log": "a Delta", "metadata": "an Iceberg", ".hoodie": "a Hudi"}
 _ADVICE = {
     "a Delta": "deltalake.DeltaTable(path).file_uris()",
     "an Iceberg": "[task.file.file_path for task in table.scan().plan_files()], with a table of pyiceberg",
@@ -28,7 +28,7 @@ def refuse_tables(resolve: Resolve, tree: Tree, files: list[str]) -> None:
                 if retries.retry_transient(lambda: store.stat(resolve(above + marker)[1])):
                     _refuse(Tree(resolve, above + marker, deep=False), None, marker)
 
-        retries.each(look, _MARKERS, store.local)
+        retries.each(look, list(_MARKERS), store.local)
 
 
 def _starts(folder: str) -> list[int]:
@@ -49,7 +49,7 @@ def _table_above(root: str) -> str | None:
 
 def _refuse(tree: Tree, folder: str | None, marker: str) -> None:
     """The marker is in this folder of the tree, or else is its root."""
-    kind = dict(zip(_MARKERS, _ADVICE, strict=True))[marker]
+    kind = _MARKERS[marker]
     inside = "" if folder is None else f"{folder}{marker}/"
     if marker == "metadata" and not any(".metadata.json" in name for name in tree[inside].files):
         return

@@ -39,10 +39,7 @@ class NumpySource(IndexedSource):
     columns: Mapping[str, FileSet]
 
     def files(self) -> list[str]:
-        groups = self._search()
-        if any(_by_number(group) != group for each in groups.values() for group in each):
-            return [file.name for found in self._arrange(groups)[0].values() for file in found]
-        return [file.name for each in groups.values() for group in each for file in group]
+        return [file.name for groups in self._search().values() for group in groups for file in group]
 
     def inspect(self) -> Listing:
         found, stored = self._arrange(self._search())

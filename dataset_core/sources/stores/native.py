@@ -39,7 +39,7 @@ class _Reader(Reader):
         """An object that came whole in one request is of one version, and opening it has told which."""
         if self.store.holds_objects and self._handle is not None and self._whole and self._fetches == 1:
             metadata = self._handle.metadata()
-            if written := metadata.get("Last-Modified") or metadata.get("updated"):
+            if written := metadata.get("Last-Modified") or metadata.get("timeCreated"):
                 seconds = int(datetime.datetime.fromisoformat(written.decode()).timestamp())
                 if seconds * SECOND == self.file.version:
                     return
