@@ -25,7 +25,6 @@ from dataset_core.sources.probes import spread
 from dataset_core.sources.retries import each, insist, inspect_each, retry_transient
 from dataset_core.sources.stores import handles
 from dataset_core.sources.stores.base import SECOND, File, Lister, Reader, Store
-from dataset_core.sources.stores.native import LocalStore
 
 __all__ = [
     "File",
@@ -82,6 +81,8 @@ class FileSet:
         return self._keyring.names
 
     def resolve(self, file: str) -> tuple[Store, str]:
+        if self.filesystem is None and "://" not in file:
+            return storage.LOCAL, file
         return storage.resolve(self._keyring.address(file), self.filesystem)
 
     def locate(self, file: str) -> tuple[pyarrow.fs.FileSystem, str]:
@@ -134,18 +135,7 @@ class FileSet:
     def read_into(self, file: File, place: memoryview) -> None:
         """Fills `place` with the whole of the file."""
         store, path = self.resolve(file.name)
-        if store.local:  # opening it with Arrow costs more than reading it
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                count = os.readv(descriptor, [place])
-                LocalStore.expect(file, os.fstat(descriptor))
-            finally:
-                os.close(descriptor)
-            if count == file.size:
-                return
-        with store.reader(path, file) as reader:
-            place.cast("B")[:] = memoryview(reader.read(0, file.size)).cast("B")
-            reader.check()
+        store.read_whole(path, file, place)
 
     def identify(self, found: Sequence[File], *options: object) -> str:
         """A fingerprint of every file's name and size, and of both ends of a sample of them."""
@@ -164,7 +154,7 @@ class FileSet:
         def checksums(file: File) -> list[int]:
             with self.reader(file) as reader:
                 pieces = probes.throughout(file.size, len(chosen), budget)
-                in_turn = reader.store.local or len(chosen) > 4  # there are threads for the files already
+                in_turn = len(chosen) > 4  # there are threads for the files already
                 return list(map(zlib.crc32, reader.gather(pieces, in_turn)))
 
         return f"{derive(self._inspect(chosen, checksums)):016x}"

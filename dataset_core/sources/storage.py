@@ -10,9 +10,10 @@ import pyarrow.fs
 from dataset_core.errors import SourceError, redact
 from dataset_core.sources.addresses import Address
 from dataset_core.sources.stores.base import Store
-from dataset_core.sources.stores.native import ArrowStore, LocalStore
+from dataset_core.sources.stores.local import LocalStore
+from dataset_core.sources.stores.native import ArrowStore
 
-_LOCAL = LocalStore()
+LOCAL = LocalStore()
 _NATIVE_SCHEMES = ("s3", "gs", "gcs", "hdfs", "viewfs", "abfs", "abfss")
 
 
@@ -32,7 +33,7 @@ def resolve(address: Address, filesystem: Any) -> tuple[Store, str]:
             return store, root + path.lstrip("/") if root else path
         return store, filesystem._strip_protocol(address.url)
     if not is_uri or scheme == "file":
-        return _LOCAL, rest if is_uri else address.name
+        return LOCAL, rest if is_uri else address.name
     if scheme.lower() in ("http", "https"):
         return _http(), address.url
     if scheme not in _NATIVE_SCHEMES:
@@ -64,7 +65,7 @@ def _adopt(given: _Given, process: int) -> tuple[Store, str]:
     if isinstance(filesystem, pyarrow.fs.PyFileSystem) and type(filesystem.handler) is pyarrow.fs.FSSpecHandler:
         filesystem = filesystem.handler.fs
     if isinstance(filesystem, pyarrow.fs.FileSystem):
-        return _LOCAL if isinstance(filesystem, pyarrow.fs.LocalFileSystem) else ArrowStore(filesystem), root
+        return LOCAL if isinstance(filesystem, pyarrow.fs.LocalFileSystem) else ArrowStore(filesystem), root
     from dataset_core.sources.stores.wrapped import FsspecStore
 
     return FsspecStore(filesystem), root

@@ -84,7 +84,7 @@ class Reader(abc.ABC):
 
     @abc.abstractmethod
     def fetch(self, start: int, size: int) -> Bytes:
-        """Several threads may call it at once."""
+        """Unless the store is local, several threads may call it at once."""
 
     def read(self, start: int, size: int) -> Bytes:
         """Exactly these bytes, which must lie within the file."""
@@ -98,9 +98,14 @@ class Reader(abc.ABC):
             raise
         return data
 
+    def read_into(self, start: int, place: memoryview) -> None:
+        place.cast("B")[:] = memoryview(self.read(start, len(place))).cast("B")
+
     def gather(self, pieces: Sequence[tuple[int, int]], in_turn: bool = False) -> list[Bytes]:
         """Reads each start and size, and retries each by itself, as many requests seldom all succeed."""
-        return each(lambda piece: insist("read", self.file, lambda: self.read(*piece)), pieces, in_turn)
+        return each(
+            lambda piece: insist("read", self.file, lambda: self.read(*piece)), pieces, in_turn or self.store.local
+        )
 
     def check(self) -> None:
         self.store.check(self.path, self.file)
@@ -146,6 +151,11 @@ class Store(abc.ABC):
 
     def check(self, path: str, file: File) -> None:
         file.expect(self.stat(path))
+
+    def read_whole(self, path: str, file: File, place: memoryview) -> None:
+        with self.reader(path, file) as reader:
+            reader.read_into(0, place)
+            reader.check()
 
     def make_folder(self, path: str) -> None:
         if not self.holds_objects:  # there, it would take rights over the bucket

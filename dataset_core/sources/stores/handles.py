@@ -52,6 +52,14 @@ class _Stream(io.RawIOBase):
         self._position += size
         return data
 
+    def readinto(self, buffer: Any) -> int:
+        place = memoryview(buffer)[: max(0, self._reader.file.size - self._position)]
+        if place:
+            self._reader.read_into(self._position, place)
+            self._reader.check()
+            self._position += len(place)
+        return len(place)
+
     def close(self) -> None:
         self._held = memoryview(b"")
         self._reader.close()
@@ -68,9 +76,16 @@ class _Stream(io.RawIOBase):
         return data
 
 
+class _DiskFile(pa.PythonFile):  # type: ignore[misc]
+    """Arrow's own `readinto` would go through `_Stream.read`, and copy every byte once more."""
+
+    def __init__(self, stream: _Stream, mode: str) -> None:
+        self.readinto = stream.readinto
+
+
 def checked(reader: Reader) -> pa.NativeFile:
     """Gives no byte without having seen that the file is still the one that was listed."""
-    return pa.PythonFile(_Stream(reader, checked=True), "r")
+    return (_DiskFile if reader.store.local else pa.PythonFile)(_Stream(reader, checked=True), "r")
 
 
 def unchecked(reader: Reader) -> pa.NativeFile:

@@ -1,9 +1,6 @@
-"""pyarrow's own filesystems: the local disk, S3, GCS, Azure, HDFS, and any that a user has written."""
+"""pyarrow's own filesystems: S3, GCS, Azure, HDFS, and any that a user has written."""
 
 import datetime
-import os
-import socket
-import stat
 import threading
 from collections.abc import Iterator
 
@@ -93,68 +90,3 @@ def _impatient(filesystem: pyarrow.fs.FileSystem) -> pyarrow.fs.FileSystem:
     if "retry_time_limit" in options:
         options["retry_time_limit"] = datetime.timedelta(seconds=CLIENT_RETRY_SECONDS)
     return build(options)
-
-
-class LocalStore(Store):
-    local = True
-    arrow = pyarrow.fs.LocalFileSystem()
-
-    def stat(self, path: str) -> Entry | None:
-        try:
-            return _entry(os.stat(path))
-        except (FileNotFoundError, NotADirectoryError):
-            return None
-
-    def entries(self, folder: str, deep: bool) -> Iterator[tuple[str, Entry]]:
-        try:
-            listing = os.scandir(folder)
-        except (FileNotFoundError, NotADirectoryError):
-            return
-        with listing:
-            for each in listing:
-                try:
-                    entry = _entry(each.stat())
-                except OSError:  # such as a broken link, which is an error only if it is wanted
-                    entry = Entry()
-                if entry:
-                    yield each.name, entry
-
-    def reader(self, path: str, file: File) -> Reader:
-        return _Reader(self, path, file)
-
-    def check(self, path: str, file: File) -> None:
-        try:
-            self.expect(file, os.stat(path))
-        except FileNotFoundError:
-            file.expect(None)
-
-    @staticmethod
-    def expect(file: File, now: os.stat_result) -> None:
-        """Each worker may have its own copy, with its own date. One that is older than the listing has not changed."""
-        if now.st_size != file.size or now.st_mtime_ns != file.version:
-            lister = file.lister
-            copy = lister and now.st_ctime_ns < lister.time and lister.host != socket.gethostname()
-            file.expect(Entry(now.st_size, 0 if copy else now.st_mtime_ns))
-
-    def publish(self, draft: str, path: str, replace: bool) -> None:
-        with open(draft, "rb") as written:
-            os.fsync(written.fileno())  # or a power cut could leave the name without the content
-        # A link, where the disk has them, lets the first of two files stand.
-        if not replace and _link(draft, path):
-            os.unlink(draft)
-        else:
-            os.replace(draft, path)
-
-
-def _entry(status: os.stat_result) -> Entry | None:
-    if stat.S_ISREG(status.st_mode):
-        return Entry(status.st_size, status.st_mtime_ns)
-    return FOLDER if stat.S_ISDIR(status.st_mode) else None
-
-
-def _link(draft: str, path: str) -> bool:
-    try:
-        os.link(draft, path)
-    except OSError as error:
-        return isinstance(error, FileExistsError) and os.path.getsize(path) > 0
-    return True
