@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     size: int | None = None  # None if it does not say
     version: int = 0  # a time in nanoseconds, or a `tag`; 0 if it has neither
     is_folder: bool = False
+    written: int = 0  # the time, if `version` is a tag: a listing may have told only that
 
 
 FOLDER = Entry(is_folder=True)
@@ -60,8 +61,9 @@ class File(NamedTuple):
             raise self.changed("it is gone")
         if now.size not in (None, self.size):
             raise self.changed(f"it has {now.size:,} bytes, not {self.size:,}")
-        if now.version != self.version and now.version * self.version > 0:
-            raise self.changed(f"it has another {'modification time' if now.version > 0 else 'ETag'}")
+        version = now.written if now.version < 0 < self.version else now.version
+        if version != self.version and version * self.version > 0:
+            raise self.changed(f"it has another {'modification time' if version > 0 else 'ETag'}")
 
     def changed(self, how: str) -> SourceError:
         return SourceError(
@@ -141,6 +143,10 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def reader(self, path: str, file: File) -> Reader: ...
+
+    def dated(self, written: int) -> int:
+        """Some S3 servers list milliseconds, but an object's own header has none."""
+        return written - written % SECOND if self.holds_objects else written
 
     def file(self, path: str, name: str) -> File:
         """Whatever file is there now."""

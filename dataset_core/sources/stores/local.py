@@ -56,7 +56,7 @@ class LocalStore(Store):
 
     def entries(self, folder: str, deep: bool) -> Iterator[tuple[str, Entry]]:
         try:
-            listing = os.scandir(folder)
+            listing = os.scandir(folder or ".")
         except (FileNotFoundError, NotADirectoryError):
             return
         with listing:

@@ -77,9 +77,7 @@ class ArrowStore(Store):
             return None
         if info.type == pyarrow.fs.FileType.Directory:
             return FOLDER
-        written = info.mtime_ns or 0
-        # Some S3 servers list milliseconds, but an object's own header has none.
-        return Entry(info.size, written - written % SECOND if self.holds_objects else written)
+        return Entry(info.size, self.dated(info.mtime_ns or 0))
 
 
 def _impatient(filesystem: pyarrow.fs.FileSystem) -> pyarrow.fs.FileSystem:

@@ -87,7 +87,7 @@ class FsspecStore(Store):
     def stat(self, path: str) -> Entry | None:
         self._forget(path)
         with contextlib.suppress(FileNotFoundError, NotADirectoryError), _translated():
-            entry = _entry(self.filesystem.info(path))
+            entry = self._entry(self.filesystem.info(path))
             if entry.is_folder or entry.size is not None:
                 return entry
             return entry._replace(size=len(self.filesystem.cat_file(path)))
@@ -102,7 +102,7 @@ class FsspecStore(Store):
                 found = self.filesystem.ls(folder, detail=True)
             if self._has_links:  # with those that sort a page's columns
                 folder, found = folder.partition("?")[0], [each for each in found if "?" not in each["name"]]
-            return [(relative(each["name"], folder), _entry(each)) for each in found]
+            return [(relative(each["name"], folder), self._entry(self._followed(each))) for each in found]
         return []
 
     def reader(self, path: str, file: File) -> Reader:
@@ -131,17 +131,21 @@ class FsspecStore(Store):
             self.filesystem.invalidate_cache()
             self.filesystem.dircache.clear()
 
+    def _followed(self, info: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A listing does not say what a link leads to."""
+        if info["type"] not in ("file", "directory"):
+            with contextlib.suppress(FileNotFoundError):
+                info = self.filesystem.info(info["name"])
+        return info
 
-def _entry(info: Mapping[str, Any]) -> Entry:
-    if info["type"] == "directory" or (info["name"].endswith("/") and not info.get("size")):
-        return FOLDER
-    size = info.get("size")
-    if size is None or size < 0 or info.get("islink") or info["type"] == "link":  # the size may be the link's own
-        return Entry(size if info["type"] == "file" and (size or 0) > 0 else None)
-    if etag := next(filter(None, map(info.get, _TAGS)), None):
-        return Entry(int(size), tag(str(etag)))
-    written = next(filter(None, map(info.get, _TIMES)), 0)
-    if isinstance(written, str):
-        return Entry(int(size), tag(written))
-    seconds = written.timestamp() if isinstance(written, datetime.datetime) else written
-    return Entry(int(size), round(seconds * 1e6) * 1000)
+    def _entry(self, info: Mapping[str, Any]) -> Entry:
+        if info["type"] == "directory" or (info["name"].endswith("/") and not info.get("size")):
+            return FOLDER
+        size = info.get("size")
+        if size is None or size < 0 or info["type"] != "file":  # such as a link, whose size is not its target's
+            return Entry()
+        etag, time = (next(filter(None, map(info.get, keys)), 0) for keys in (_TAGS, _TIMES))
+        if isinstance(time, str):
+            etag, time = etag or time, 0
+        written = self.dated(round((time.timestamp() if isinstance(time, datetime.datetime) else time) * 1e6) * 1000)
+        return Entry(int(size), tag(str(etag)), written=written) if etag else Entry(int(size), written)

@@ -5,6 +5,7 @@ import os
 import pickle
 import socket
 
+import fsspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -85,6 +86,13 @@ def test_braces():
     assert globs.expand_braces("{x}{{10..9}") == ["{x}{10", "{x}{9"]
     with pytest.raises(dc.SourceError, match="Use a wildcard"):
         globs.expand_braces("{0..99999999999}")
+
+
+def test_links_to_folders_are_followed(tmp_path):
+    make(tmp_path, "real/a.txt", "t/b.txt")
+    (tmp_path / "t/link").symlink_to("../real")
+    for filesystem in None, fsspec.filesystem("file"):
+        assert found(dc.read_text(tmp_path / "t", filesystem=filesystem), tmp_path) == ["t/b.txt", "t/link/a.txt"]
 
 
 def test_a_broken_link_is_not_passed_over(tmp_path):

@@ -19,9 +19,9 @@ def _direct(monkeypatch):
 
 
 def test_a_store_that_fails_now_and_then(mock, tmp_path):  # noqa: F811
-    write_format(tmp_path, "parquet", [10] * 6)
+    write_format(tmp_path, "parquet", [20] * 3)
     mock.upload(tmp_path, "t")
-    mock.set(page=4, flakiness=0.1)
+    mock.set(page=2, flakiness=0.1)
     pipeline = mock.read(dc.read_parquet, "t")
     if mock.kind != "Web":
         path, filesystem = mock.place("saved")
@@ -62,7 +62,7 @@ def test_s3fs(process, service):  # noqa: F811
     source = pipeline.plan.scans[0].source
     listed = source.inspect()
     bucket.put("t/30/a.txt", "xx\n")
-    with pytest.raises(dc.SourceError, match="another ETag"):
+    with pytest.raises(dc.SourceError, match="changed after"):
         list(source.read(listed.splits[-1], listed.schema, 1))
     assert not bucket.denied
 
