@@ -40,10 +40,19 @@ def _pause(state: tenacity.RetryCallState) -> float:
     return float(max(FIRST_PAUSE_SECONDS * 3 ** (state.attempt_number - 1), min(asked, DEADLINE_SECONDS / 2)))
 
 
+def _attempt(call: Callable[[], T]) -> T:
+    try:
+        return call()
+    except ValueError as error:
+        if str(error) != "I/O operation on closed file":  # all that pyarrow says if a GCS file's first request fails
+            raise
+        raise OSError("the file is closed, or the request to open it failed") from error
+
+
 def retry_transient(call: Callable[[], T]) -> T:
     """Calls again, for some seconds, while storage fails in a way that may pass."""
     try:
-        return call()  # setting up the retries costs as much as reading a small file
+        return _attempt(call)  # setting up the retries costs as much as reading a small file
     except OSError as error:
         if not _is_transient(error):
             raise
@@ -52,7 +61,7 @@ def retry_transient(call: Callable[[], T]) -> T:
         wait=_pause,
         stop=tenacity.stop_after_attempt(ATTEMPTS) | tenacity.stop_before_delay(DEADLINE_SECONDS),
         reraise=True,
-    )(call)
+    )(lambda: _attempt(call))
 
 
 def insist(verb: str, name: object, call: Callable[[], T]) -> T:

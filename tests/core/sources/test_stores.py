@@ -96,6 +96,13 @@ def test_a_busy_store_is_asked_again(mock):
     assert not any(mock.failures.values())
 
 
+def test_a_gcs_file_whose_first_request_fails(process):
+    mock = Mock(process, "Gcs")
+    mock.put("a.txt", "a\n")
+    mock.set(failures={"read": [400]})  # the client gives up at once, as it does later on a 503
+    assert ids(mock.read(dc.read_text, "a.txt"), "text") == ["a"]
+
+
 def test_a_store_that_stays_busy_or_refuses(web):
     web.put("a.txt", "a\n")
     for status, requests in (503, 1 + retries.ATTEMPTS), (403, 1), (400, 1):
