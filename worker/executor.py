@@ -56,7 +56,7 @@ class Executor:
             start, block = task.start, Known.from_wire(task.blocks).parse(task.block)
             computer = runner.computer(start.outline, Share(start.size, start.remainder, 0, start.consumers))
             if job.name_only:
-                return pb.Report(crash=computer.place(block))
+                return pb.Report(crash=computer.places.of_block(block))
             with self._inputs.of(task, job.local, job.access) as fetch:
                 computed = computer.compute(block, fetch, math.inf if block.outcome else task.seconds)
             began = time.perf_counter()

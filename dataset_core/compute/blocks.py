@@ -1,22 +1,26 @@
 """Computing one block, on any level."""
 
+import functools
 import json
 import math
+import operator
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dataset_core import limits
 from dataset_core.arrays import picks
 from dataset_core.compute import released
 from dataset_core.compute.batches import with_valid
-from dataset_core.compute.chain import Chain
+from dataset_core.compute.chain import Chain, Passage
 from dataset_core.compute.describe import Prepared, check_row_size, common_schema
 from dataset_core.compute.gathering import Fetch, Gathering, Piece, in_order_of
 from dataset_core.compute.on_demand import OnDemand
+from dataset_core.compute.places import Places
 from dataset_core.compute.reading import no_rows
 from dataset_core.compute.samples import schemas_after
 from dataset_core.compute.scans import Scan
@@ -26,15 +30,14 @@ from dataset_core.order.blocks import Block, BlockId, handy_rows, is_same
 from dataset_core.order.cursor import Context, Sink, tally
 from dataset_core.order.cutting import OVERRUN
 from dataset_core.order.outline import Node
-from dataset_core.order.permutations import permutation
 from dataset_core.order.stream import Stream, pass_lap
 from dataset_core.plan.plan import Plan
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive, scramble
-from dataset_core.stages.base import BlockRun
-from dataset_core.stages.builtin import Shuffle
+from dataset_core.stages.base import BlockRun, Stage
 
 SLICE_ROWS = 1024  # go through the stages at once, unless a group has more
+_NOTHING = no_rows(pa.schema([]))
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,38 @@ class Computed:
     outcome: pb.Outcome
     seconds: list[float]  # getting the rows, then each stage
     error: DataServiceError | None  # the outcome's failure, with its cause
+
+
+class _Output:
+    """What the slices of an upper block have given so far."""
+
+    def __init__(self, stages: Sequence[Stage], sample_bytes: float) -> None:
+        self._stages, self._sample_bytes = stages, sample_bytes
+        self._batches: list[pa.RecordBatch] = []
+        self.origins, self.seconds, self.buckets = [np.arange(0)], [0.0] * len(stages), b""
+        self.rows = self._bytes = 0
+
+    @property
+    def most_rows(self) -> float:
+        return OVERRUN / 2 * handy_rows(self._bytes / self.rows if self.rows else self._sample_bytes)
+
+    def next_slice(self, input_rows: int) -> float:
+        """How many input rows to put through the stages at once. Few at first, as they may be unlike those measured."""
+        rows = handy_rows(self._bytes / input_rows) if input_rows else SLICE_ROWS / 4
+        return min(rows / 4, SLICE_ROWS) if input_rows and any(stage.code for stage in self._stages) else rows
+
+    def add(self, passage: Passage, run: BlockRun, *, last: bool) -> None:
+        self.seconds = list(map(operator.add, self.seconds, passage.seconds))
+        if (batch := passage.batches[-1]) is not None and len(batch):
+            # A function of many rows may use its memory again for the next slice.
+            safe = last or all(stage.row_wise for stage in self._stages)
+            self._batches.append(batch if safe else picks.gather([batch], None))
+            self.origins.append(run.origins)
+            self.rows, self._bytes = self.rows + len(batch), self._bytes + batch.nbytes
+            self.buckets += b"" if run.buckets is None else run.buckets.tobytes()
+
+    def batch(self) -> pa.RecordBatch:
+        return pa.concat_batches(self._batches) if len(self._batches) > 1 else next(iter(self._batches), _NOTHING)
 
 
 class Computer:
@@ -66,6 +101,7 @@ class Computer:
                 schema = with_valid(schema) if node.op == "steps" and len(schema) else schema
             learned = map(prepared.learned.get, node.stages)
             self._schemas[node.number] = [schema, *schemas_after(chain_of(node).stages, schema, learned)]
+        self.places = Places(stream, self._scans, lambda node: chain_of(node).stages)
         self._wanted: dict[int, pa.Schema] = {}  # the columns, in the order that a node's reader has them
         self._note_reader(stream.outline.root, None)
         self._own: dict[tuple[BlockId, int, str], pa.RecordBatch] = {}  # inputs that it had to compute itself
@@ -80,35 +116,17 @@ class Computer:
                 self._passes(node, block, seconds) if node.op == "passes" else self._gather(node, block, fetch, seconds)
             )
         batch = in_order_of(self._wanted[node.number], made.batch) if len(made.batch) else made.batch
-        check_row_size(0 if node.wrapped else batch.nbytes / max(1, len(batch)), self.place(block))
-        made.outcome.rows, made.outcome.bytes = len(batch), batch.get_total_buffer_size()
+        made.outcome.rows, made.outcome.bytes = len(batch), batch.nbytes
+        if not node.wrapped and made.outcome.bytes > limits.ROW_BYTES * len(batch) > 0:
+            check_row_size(made.outcome.bytes / len(batch), self.places.of_block(block))
         if made.error:
             made.outcome.failure.CopyFrom(to_failure(made.error))
         return replace(made, batch=batch)
-
-    def place(self, block: Block) -> str:
-        """Names a block for people."""
-        node = self._nodes[block.id.node]
-        if node.op == "scan":
-            return self._scans[node.number].place(block.id)
-        cursor, sink = self.stream.below(block.id, block.anchor, block.known), Sink(listed=False)
-        if node.op == "passes" or not cursor.advance(block.input_rows, sink) or not sink.blocks:
-            return f"passes {block.id.part} to {block.stop - 1} of `repeat`"
-        first = next(iter(sink.blocks))
-        scan = self._scans.get(first.id.node)
-        if scan and node.aligned and self._nodes[first.id.node].keeps_count:
-            row = scan.first_row(first.id) + sink.parts[0][0]
-            return f"rows {row} to {row + block.input_rows - 1} of {scan.name(first.id)}"
-        others = f" and {len(sink.blocks) - 1} other places" if len(sink.blocks) > 1 else ""
-        return f"{block.input_rows} rows from {scan.place(first.id) if scan else self._file_under(node)}{others}"
 
     def close(self) -> None:
         self._own = {}
         for scan in self._scans.values():
             scan.close()
-
-    def _file_under(self, node: Node) -> str:
-        return self.stream.scans[next(node.walk()).count or 0].summary
 
     def _note_reader(self, node: Node, wanted: pa.Schema | None) -> None:
         schemas = self._schemas[node.number]
@@ -121,16 +139,13 @@ class Computer:
         if self.stream.outline.old:
             return released.seeds(node, stages, block)
         if node.op == "scan":
-            return [self._shuffle_seed(node, block)] * len(stages)
+            return [self._scans[node.number].shuffle_seed(block)] * len(stages)
         # Only functions are counted, so that a `select` before one leaves its draws as they are.
         below = node.inputs[0]
         codes = [bool(self._stages[number].code) for each in (*below.walk(), node) for number in each.stages]
         seeds = [each.seed for each in below.walk() if each.op in ("scan", "shuffle")]
         first = len(codes) - len(stages)
         return [derive(seeds, sum(codes[: first + i]), node.salt, block.copy, block.lap) for i in range(len(stages))]
-
-    def _shuffle_seed(self, node: Node, block: BlockId) -> int:
-        return derive(node.seed, *block[1:])
 
     # ---- Level 0
 
@@ -152,78 +167,40 @@ class Computer:
             buckets=None if run.buckets is None else run.buckets.tobytes(),
         )
         batch = passage.batches[-1]
-        return Computed(
-            no_rows(pa.schema([])) if batch is None else batch, outcome, [reading, *passage.seconds], run.failure
-        )
+        return Computed(_NOTHING if batch is None else batch, outcome, [reading, *passage.seconds], run.failure)
 
     # ---- Upper levels
 
     def _gather(self, node: Node, block: Block, fetch: Fetch, seconds: float) -> Computed:
-        began, stream, chain = time.perf_counter(), self.stream, self._chain_of(node)
-        cursor, sink = stream.below(block.id, block.anchor, block.known), Sink(listed=True)
+        began, chain, group = time.perf_counter(), self._chain_of(node), self.stream.group_rows(node)
+        cursor, sink = self.stream.below(block.id, block.anchor, block.known), Sink(listed=True)
         if cursor.advance(block.input_rows, sink) != block.input_rows:
             raise cursor.context.failure or DataServiceError("a block's anchor does not lead to its rows")
         self._own = {key: rows for key, rows in self._own.items() if self._is_still_of_use(key[0], sink)}
-        inputs, group = Gathering(sink, lambda pieces: self._get(pieces, fetch)), stream.group_rows(node)
-        run = BlockRun(
-            "",
-            "",
-            self._skips,
-            lambda row: self._trace(inputs, row),
-            block.id.part,
-            group,
-            node.sizes.draw_rows or group,
-        )
-        run.most_seconds = OVERRUN * seconds
-        stored = any(self._nodes[each.id.node].stored for each in inputs.blocks)
-        whole = self._take(node, inputs, 0, block.input_rows) if stored else None
-        outputs: list[pa.RecordBatch] = []
-        origins: list[NDArray[np.int64]] = [np.arange(0)]
-        seeds, spent, buckets, size, done = self._seeds(node, block.id), np.zeros(len(chain.stages)), b"", 0, 0
-        for start, stop in self._slices(node, block, lambda: size / max(1, done)):
+        inputs, seeds = Gathering(sink, lambda pieces: self._get(pieces, fetch)), self._seeds(node, block.id)
+        run = BlockRun("", "", self._skips, functools.partial(self.places.of_row, inputs), block.id.part, group)
+        run.draw_rows, run.most_seconds = node.sizes.draw_rows or group, OVERRUN * seconds
+        # Stored inputs are gathered at once. A source's rows are read slice by slice, as their size is not known.
+        whole = self._take(node, inputs, 0, block.input_rows) if node.inputs[0].has_blocks else None
+        made, stop = _Output(chain.stages, node.row_bytes), 0
+        while stop < block.input_rows and run.stop is None:
+            rows = made.next_slice(stop) if whole is None or chain.stages else block.input_rows
+            start, stop = stop, min(block.input_rows, stop + math.ceil(rows / group) * group)
             batch = self._take(node, inputs, start, stop) if whole is None else whole[start:stop]
-            run.file, run.place = self._label(node, inputs, start, stop)
+            run.file, run.place = self.places.of_rows(node, inputs, start, stop)
+            run.most_rows = made.most_rows if seconds < math.inf else math.inf
             if block.cut_short and stop == block.input_rows:
                 run.failure, run.stop = from_failure(block.cut_short), stop - 1
-            if seconds < math.inf:
-                run.most_rows = OVERRUN * max(
-                    SLICE_ROWS, handy_rows(size / max(1, sum(map(len, outputs)))) if outputs else 0
-                )
             passage = chain.run(batch, run, seeds, self._schemas[node.number][1:], start, node.sizes.call_rows)
-            spent += passage.seconds
-            done = stop if run.stop is None else run.stop
-            if (made := passage.batches[-1]) is not None and len(made):
-                # A function of many rows may use its memory again for the next slice.
-                reused = stop < block.input_rows and not all(stage.row_wise for stage in chain.stages)
-                outputs.append(picks.gather([made], None) if reused else made)
-                origins.append(run.origins)
-                size += made.nbytes
-                buckets += b"" if run.buckets is None else run.buckets.tobytes()
-            too_large = (
-                seconds < math.inf and size > OVERRUN * handy_rows(size / done) * size / done
-                if done and size
-                else False
-            )
-            if run.stop is not None or too_large or time.perf_counter() - began > run.most_seconds:
+            made.add(passage, run, last=stop == block.input_rows)
+            if seconds < math.inf and (made.rows > made.most_rows or time.perf_counter() - began > run.most_seconds):
                 break
-        outcome = self._outcome(node, run, np.concatenate(origins), block.input_rows if run.failure else done)
-        outcome.buckets = buckets
-        rows = pa.concat_batches(outputs) if len(outputs) > 1 else outputs[0] if outputs else no_rows(pa.schema([]))
-        return Computed(rows, outcome, [time.perf_counter() - began - spent.sum(), *spent.tolist()], run.failure)
-
-    def _slices(self, node: Node, block: Block, row_bytes: Callable[[], float]) -> Iterator[tuple[int, int]]:
-        """Whole groups. They start few, in case these rows are not like those that the block was sized by."""
-        group, start, rows = self.stream.group_rows(node), 0, SLICE_ROWS / 4
-        if (
-            not any(stage.code or not stage.never_adds for stage in self._chain_of(node).stages)
-            and node.inputs[0].has_blocks
-        ):
-            rows = block.input_rows
-        while start < block.input_rows:
-            stop = min(block.input_rows, start + max(1, math.ceil(rows / group)) * group)
-            yield start, stop
-            start, rows = stop, handy_rows(row_bytes()) / 4
-            rows = min(rows, SLICE_ROWS) if any(stage.code for stage in self._chain_of(node).stages) else 4 * rows
+        done = block.input_rows if run.failure else stop if run.stop is None else run.stop
+        outcome = self._outcome(node, run, np.concatenate(made.origins), done)
+        outcome.buckets, rows_made = made.buckets, made.batch()
+        return Computed(
+            rows_made, outcome, [time.perf_counter() - began - sum(made.seconds), *made.seconds], run.failure
+        )
 
     def _take(self, node: Node, inputs: Gathering, start: int, stop: int) -> pa.RecordBatch:
         below = node.inputs[0]
@@ -266,7 +243,7 @@ class Computer:
                 break
         outcome.input_rows = block.input_rows if context.failure else len(counts)
         outcome.group_counts, outcome.first_skipped = np.array(counts, "<u4").tobytes(), ledger.first_skipped
-        batch = pa.concat_batches(outputs) if outputs else no_rows(pa.schema([]))
+        batch = pa.concat_batches(outputs) if outputs else _NOTHING
         return Computed(
             batch, outcome, [time.perf_counter() - began], context.failure and ledger.original(context.failure)
         )
@@ -308,30 +285,3 @@ class Computer:
     def _is_still_of_use(self, block: BlockId, sink: Sink) -> bool:
         same_level = [each.id for each in sink.blocks if each.id.node == block.node]
         return not same_level or block in same_level
-
-    def _label(self, node: Node, inputs: Gathering, start: int, stop: int) -> tuple[str, str]:
-        """The file of some input rows, and their place in words."""
-        block, row = inputs.origin(start) or (None, 0)
-        scan = self._scans.get(block.id.node) if block else None
-        if not (scan and block):
-            return "", f"{stop - start} rows from {self._file_under(node)}"
-        if (node.aligned and not self._nodes[block.id.node].shuffled == "rows") or not self._nodes[
-            block.id.node
-        ].stored:
-            first = scan.first_row(block.id) + row
-            return scan.split(block.id).label, f"rows {first} to {first + stop - start - 1} of {scan.name(block.id)}"
-        others = f" and {len(inputs.blocks) - 1} other places" if len(inputs.blocks) > 1 else ""
-        return scan.split(block.id).label, f"{stop - start} rows from {scan.place(block.id)}{others}"
-
-    def _trace(self, inputs: Gathering, row: int) -> tuple[str, str] | None:
-        block, row = inputs.origin(row) or (None, 0)
-        if block is None or block.outcome is None or (scan := self._scans.get(block.id.node)) is None:
-            return None
-        node, stages = self._nodes[block.id.node], self._chain_of(self._nodes[block.id.node]).stages
-        if block.outcome.skipped or not all(stage.keeps_count or isinstance(stage, Shuffle) for stage in stages):
-            return scan.split(block.id).label, f"one of {scan.place(block.id)}"
-        for _ in (stage for stage in stages if isinstance(stage, Shuffle)):
-            row = int(permutation(block.outcome.rows, self._shuffle_seed(node, block.id))[row])
-        if block.outcome.first_row:
-            return scan.trace(block.id, block.outcome.first_row + row)
-        return scan.trace(block.id, int(scan.numbers(block.id, range(row, row + 1))[0]))

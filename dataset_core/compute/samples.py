@@ -177,7 +177,7 @@ class Trial:
                 self._best.batches[number + 1] = no_rows(pa.schema(declared))
 
     def _rows_of_a_slow_call(self, batch: pa.RecordBatch, most: float) -> float:
-        """How many rows make a call of `map_batches` slow. Draws must not hang on that, so a random one has no limit."""
+        """How many rows make a `map_batches` call slow. Draws must not hang on that, so a random one has no limit."""
         rows, seconds, slow = len(batch), self._seconds * len(batch), OVERRUN * BLOCK_SECONDS
         while seconds * most / rows > OVERRUN**2 * slow and rows < most:  # one row's time says little of many's
             began = time.perf_counter()

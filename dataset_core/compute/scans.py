@@ -66,6 +66,9 @@ class Scan:
         file, row = self.split(block).origin(self.split(block).first_row + number)
         return file, f"row {row}" + (f" of {file}" if file else "")
 
+    def shuffle_seed(self, block: BlockId) -> int:
+        return derive(self._node.seed, *block[1:])
+
     def take(self, block: BlockId, rows: Rows | None = None) -> Read:
         assert isinstance(self._source, IndexedSource)
         return take_rows(self._source, self.numbers(block, rows), self._schema, self.split(block))

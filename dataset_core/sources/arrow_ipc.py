@@ -68,7 +68,6 @@ class MappedArrowSource(Source):
             _unify(schemas or {filled[0].name: surveys[filled[0]][0]}, self.columns),
             [split for _, splits in surveys.values() for split in splits],
             self.paths.identify(found),
-            rereads=8,
         )
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:

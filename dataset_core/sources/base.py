@@ -39,7 +39,6 @@ class Listing:
     splits: Sequence[Split]
     fingerprint: str  # changes when the rows do; checkpoints and shared jobs compare it
     reader_bytes: int = 1 << 20  # the memory that an open split holds
-    rereads: int = 1  # how many times a split may be read again to mix large rows better
     contents: str = ""  # a digest of bytes from all over the files, to compare as well as `fingerprint`
 
 

@@ -97,7 +97,6 @@ class ParquetSource(Source):
             files.fingerprint(names, [summary.version for summary in summaries]),
             # A reader holds a page, a dictionary and a read buffer for each column.
             reader_bytes=min(2 * largest, len(schema) * 2 * MIB),
-            rereads=8 if self.paths.is_local(names[0]) else 2,
             contents=self.paths.contents(kept, PROBED_BYTES),
         )
 

@@ -105,7 +105,7 @@ class Scheduler:
             entry = next(iter(worker.cached))
             entry.ledger.evict(entry)
         if over() and may_go:
-            newest_first = sorted(reversed(worker.held), key=lambda entry: entry in entry.ledger.awaited)
+            newest_first = sorted(list(worker.held)[::-1], key=lambda entry: entry in entry.ledger.awaited)
             for entry in (each for each in newest_first if may_go(each) and each not in each.ledger.pinned):
                 entry.crowded_out = entry in entry.ledger.awaited and entry.id.node not in entry.ledger.stream.top_nodes
                 entry.ledger.evict(entry)

@@ -108,13 +108,8 @@ class Walk:
         levels.begin_round(breadth, room)
 
         def wants_more() -> bool:
-            return self.row < most and (
-                self.row < row + rows
-                or (
-                    self.horizon(row, rows, breadth, room) == len(self.ranges) < self.index(row) + breadth
-                    and self._bytes_from(row) < room
-                )
-            )
+            has_room = len(self.ranges) - self.index(row) < breadth and self._bytes_from(row) < room
+            return self.row < most and (self.row < row + rows or has_room)
 
         while wants_more() and self._step():
             pass
@@ -154,14 +149,19 @@ class Walk:
         if context.blocked and not (moved or context.failure) and state == self._state:
             return False
         if self._stream.outline.skip_budget and not context.failure:
-            examples = (each.outcome.first_skipped for each in to_blocks(context.seen) if each.outcome)
+            examples = (
+                each.outcome.first_skipped
+                for each in (*context.seen, *(each for top in context.seen for each in top.seen))
+                if each.outcome
+            )
             self._example = next(filter(None, examples), self._example)
             sink.parts = sink.parts if context.charge(tally(state, "skipped"), self._example) else []
         self._add(sink, mark)
         self.row, self._state = self.row + moved * skipping, state
         self.failure = to_failure(context.failure) if context.failure else None
         self.ended = not (moved or context.blocked)
-        del self._levels.asked[before : None if not context.blocked else before]
+        if not context.blocked:
+            del self._levels.asked[before:]
         self._ledger.changed |= context.blocked and not moved and not context.failure  # the look-ahead has moved on
         return bool(moved)
 
@@ -176,7 +176,3 @@ class Walk:
                 self.ranges.append(Range(self.row, self.row + len(part), entry, start, mark, self._bytes))
             self.row += len(part)
             self._bytes += entry.size * len(part) // cast(pb.Outcome, entry.outcome).rows
-
-
-def to_blocks(seen: dict[Block, None]) -> list[Block]:
-    return [*seen, *(each for block in seen for each in block.seen)]

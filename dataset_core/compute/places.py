@@ -1,0 +1,58 @@
+"""Saying where a block's rows come from, for messages."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from dataset_core.compute.gathering import Gathering
+from dataset_core.compute.scans import Scan
+from dataset_core.order.blocks import Block
+from dataset_core.order.cursor import Sink
+from dataset_core.order.outline import Node
+from dataset_core.order.permutations import ROW_BITS, permutation
+from dataset_core.order.stream import Stream
+from dataset_core.stages.base import Stage
+from dataset_core.stages.builtin import Shuffle
+
+
+class Places:
+    def __init__(self, stream: Stream, scans: Mapping[int, Scan], stages_of: Callable[[Node], Sequence[Stage]]) -> None:
+        self._stream, self._nodes, self._scans, self._stages_of = stream, stream.outline.nodes, scans, stages_of
+
+    def of_block(self, block: Block) -> str:
+        node, sink = self._nodes[block.id.node], Sink(listed=False)
+        if node.op == "scan":
+            return self._scans[node.number].place(block.id)
+        if node.op == "passes":
+            return f"passes {block.id.part} to {block.stop - 1} of `repeat`"
+        self._stream.below(block.id, block.anchor, block.known).advance(block.input_rows, sink)
+        first = int(sink.parts[0][0]) % (1 << ROW_BITS) if sink.parts else 0
+        return self._words(node, list(sink.blocks), first, block.input_rows)[1]
+
+    def of_rows(self, node: Node, inputs: Gathering, start: int, stop: int) -> tuple[str, str]:
+        """The file of some of a block's input rows, and their place in words."""
+        block, row = inputs.origin(start) or (inputs.blocks[0], 0)
+        return self._words(node, [block, *inputs.blocks[1:]], row, stop - start)
+
+    def of_row(self, inputs: Gathering, row: int) -> tuple[str, str] | None:
+        block, row = inputs.origin(row) or (None, 0)
+        if block is None or block.outcome is None or (scan := self._scans.get(block.id.node)) is None:
+            return None
+        stages = self._stages_of(self._nodes[block.id.node])
+        if block.outcome.skipped or not all(stage.keeps_count or isinstance(stage, Shuffle) for stage in stages):
+            return scan.split(block.id).label, f"one of {scan.place(block.id)}"
+        for _ in (stage for stage in stages if isinstance(stage, Shuffle)):
+            row = int(permutation(block.outcome.rows, scan.shuffle_seed(block.id))[row])
+        if block.outcome.first_row:
+            return scan.trace(block.id, block.outcome.first_row + row)
+        return scan.trace(block.id, int(scan.numbers(block.id, range(row, row + 1))[0]))
+
+    def _words(self, node: Node, blocks: Sequence[Block], first: int, count: int) -> tuple[str, str]:
+        """`first` is the place of the first row in the first block."""
+        if not blocks or (scan := self._scans.get(blocks[0].id.node)) is None:
+            return "", f"{count} rows from {self._stream.scans[next(node.walk()).count or 0].summary}"
+        block, below = blocks[0], node.inputs[0]
+        file, outcome = scan.split(block.id).label, block.outcome
+        if node.aligned and outcome and (below.indexed or below.shuffled != "rows"):
+            first += scan.split(block.id).first_row + outcome.first_row if below.stored else scan.first_row(block.id)
+            return file, f"rows {first} to {first + count - 1} of {scan.name(block.id)}"
+        others = f" and {len(blocks) - 1} other places" if len(blocks) > 1 else ""
+        return file, f"{count} rows from {scan.place(block.id)}{others}"
