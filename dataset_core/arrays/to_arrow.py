@@ -1,5 +1,6 @@
 """NumPy arrays and Python values to Arrow, and holding them to the types that were planned."""
 
+import itertools
 import math
 import operator
 from collections.abc import Mapping, Sequence
@@ -9,10 +10,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dataset_core.arrays.json_values import to_json
 from dataset_core.arrays.types import (
     BFloat16Type,
     RaggedTensorType,
     fixed_shape,
+    holds_json,
     is_bfloat16,
     is_ragged,
     numpy_dtype,
@@ -172,12 +175,15 @@ def _shaped(flat: pa.Array, shape: tuple[int, ...], hint: pa.DataType | None) ->
 
 
 def _from_values(values: list[Any], name: str, hint: pa.DataType | None) -> pa.Array:
+    if isinstance(hint, pa.JsonType):
+        return to_json(values, hint)
     kinds = set(map(type, values))
     present = kinds - {type(None)}
     mappings = all(issubclass(kind, Mapping) for kind in present)
     arrays = all(_is_array(kind) and not issubclass(kind, np.generic) for kind in present)
     numpy_scalars = all(issubclass(kind, np.generic) for kind in present) and len(present) == 1
-    if not present or not (mappings or arrays or numpy_scalars):
+    lists = hint is not None and is_ragged(hint) and holds_json(hint) and present <= {list, tuple, np.ndarray}
+    if not present or not (mappings or arrays or numpy_scalars or lists):
         if hint is not None and (pa.types.is_map(hint) or hint == pa.uint64()):
             return pa.array(values, hint)  # neither can be inferred
         known = _SCALARS.get(next(iter(present))) if len(present) == 1 else None  # inferring takes another pass
@@ -186,6 +192,9 @@ def _from_values(values: list[Any], name: str, hint: pa.DataType | None) -> pa.A
         valid = np.fromiter(map(operator.is_not, values, [None] * len(values)), bool)
         kept = _from_values([value for value in values if value is not None], name, hint)
         return kept.take(pa.array(valid.cumsum() - 1, mask=~valid))
+    if lists and hint is not None:
+        flat = list(itertools.chain.from_iterable(values))
+        return _lists(_from_values(flat, name, hint.value_type), list(map(len, values)))
     if mappings:
         return _from_dicts(values, name, hint)
     if numpy_scalars:

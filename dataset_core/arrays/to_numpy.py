@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dataset_core.arrays.json_values import from_json
 from dataset_core.arrays.types import RaggedTensorType, fixed_shape, is_bfloat16, is_ragged, numpy_dtype
 from dataset_core.errors import SchemaError
 
@@ -98,6 +99,8 @@ def _flat(array: pa.Array, name: str) -> NDArray[Any]:
 def _values(array: pa.Array, name: str) -> Iterable[Any]:
     """One Python value for each row."""
     kind = array.type
+    if isinstance(kind, pa.JsonType):
+        return from_json(array, name)
     dtype = numpy_dtype(kind)
     numpy_scalar = is_bfloat16(dtype) or dtype in ("datetime64[ns]", "timedelta64[ns]")
     nested = is_ragged(kind) or pa.types.is_struct(kind) or isinstance(kind, RaggedTensorType)

@@ -68,6 +68,10 @@ def is_ragged(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind))
 
 
+def holds_json(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.JsonType) or any(holds_json(kind.field(i).type) for i in range(kind.num_fields))
+
+
 def fixed_shape(kind: pa.DataType) -> tuple[tuple[int, ...], pa.DataType]:
     """The fixed dimensions of one row, and the type inside them."""
     if isinstance(kind, pa.FixedShapeTensorType):

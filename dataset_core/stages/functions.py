@@ -14,6 +14,7 @@ import pyarrow as pa
 from dataset_core.arrays import picks
 from dataset_core.arrays.to_arrow import columns_of, conform, make_batch, to_arrow
 from dataset_core.arrays.to_numpy import to_columns, to_rows
+from dataset_core.arrays.types import holds_json
 from dataset_core.errors import SchemaError
 from dataset_core.seeds import borrowed_globals
 from dataset_core.stages.base import Stage, StageRun
@@ -96,6 +97,7 @@ class FunctionStage(Stage):
         if planned is None:
             if unknown := self.declared.keys() - columns.keys():
                 raise SchemaError(f"schema= names {sorted(unknown)}, but the function returns {list(columns)}")
+            carried |= {field.name for field in source if holds_json(field.type)}
             kinds = {name: source.field(name).type if name in carried else None for name in columns}
             kinds.update(self.declared)
         elif columns.keys() == set(planned.names):
