@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import os
 import site
 import sys
 import sysconfig
@@ -11,6 +12,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+
+from dataset_core import limits
+from dataset_core.arrays.mapped import MappedArray
 
 OUR_PACKAGES = ("dataset_client", "dataset_core")
 
@@ -50,7 +54,7 @@ class _CodeDigest:
         if isinstance(value, types.FunctionType):
             if not is_own_file(value.__globals__.get("__file__", "")):
                 return [value.__module__, value.__qualname__, *_captured(value)]
-            names = sorted(_names(value.__code__))
+            names = sorted(global_names(value.__code__))
             used = [value.__globals__[name] for name in names if name in value.__globals__]
             modules = [vars(m) for m in used + _captured(value) if isinstance(m, types.ModuleType)]
             used += [m[name] for m in modules if is_own_file(m.get("__file__")) for name in names if name in m]
@@ -67,6 +71,9 @@ class _CodeDigest:
         if isinstance(value, functools.partial):
             return [value.func, value.args, value.keywords]
         if isinstance(value, np.ndarray):
+            # One that could not have travelled by value is too large to read, and is known by its file.
+            if value.nbytes > limits.PLAN_BYTES and (mapped := MappedArray.of(value)):
+                return [*vars(mapped).values(), os.stat(mapped.path).st_mtime_ns]
             return [value.dtype, value.shape, value.tolist() if value.dtype == object else _hash(value)]
         if isinstance(value, Mapping):
             return [frozenset(f"{self.of(key)}:{self.of(item)}" for key, item in value.items())]
@@ -94,5 +101,5 @@ def _captured(function: types.FunctionType) -> list[Any]:
     return values
 
 
-def _names(code: types.CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(c) for c in code.co_consts if isinstance(c, types.CodeType)))
+def global_names(code: types.CodeType) -> set[str]:
+    return set(code.co_names).union(*(global_names(c) for c in code.co_consts if isinstance(c, types.CodeType)))

@@ -27,6 +27,8 @@ _MALLOC_SETTINGS = {
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     "MIMALLOC_PURGE_DELAY": "1000",
 }
+# So that `hash` of a string, and the order of a set, are the same on every executor and in every run.
+_HASH_SETTINGS = {"PYTHONHASHSEED": "0"}
 
 
 class Crash(Exception):
@@ -45,7 +47,7 @@ class Host(Protocol):
 class ProcessHost:
     def __init__(self, store: Store, reserve: Callable[[int], Stored], search_path: Sequence[str]) -> None:
         self._store, self._reserve = store, reserve
-        environment = {**_MALLOC_SETTINGS, **os.environ, **dict.fromkeys(_THREAD_SETTINGS, "1")}
+        environment = {**_MALLOC_SETTINGS, **os.environ, **dict.fromkeys(_THREAD_SETTINGS, "1"), **_HASH_SETTINGS}
         ours, theirs = socket.socketpair()
         with theirs:
             fds = [theirs.fileno(), store.fd]

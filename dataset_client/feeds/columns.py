@@ -23,7 +23,9 @@ def as_ticks(values: NDArray[Any]) -> NDArray[Any]:
 
 def refuse_null_rows(rows: NDArray[Any], column: str) -> None:
     if type(None) in set(map(type, rows.flat)):
-        raise SchemaError(f"column {column!r} holds a null, which a tensor cannot. Fill it or filter it out first.")
+        raise SchemaError(
+            f"column {column!r} holds a null, which a tensor cannot. Fill it with `fill_null`, or filter it out."
+        )
 
 
 def end_to_end(rows: NDArray[Any], column: str) -> tuple[NDArray[Any], NDArray[np.int64]]:

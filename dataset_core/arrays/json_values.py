@@ -1,7 +1,7 @@
 """Columns of `pa.json_()`, for values too irregular for any other type. Each is stored as its JSON text."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +11,10 @@ from dataset_core.errors import SchemaError
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
+    if hasattr(value, "tolist"):
         return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
     raise TypeError(f"JSON has no form for a {type(value).__name__}")
 
 
@@ -24,6 +26,14 @@ def to_json(values: Sequence[Any], kind: pa.DataType | None = None) -> pa.Array:
     kind = pa.json_() if kind is None else kind
     texts = np.fromiter(map(_encode, values), object, len(values))
     return pa.ExtensionArray.from_storage(kind, pa.array(texts, kind.storage_type, mask=texts == "null"))
+
+
+def json_texts(values: Sequence[Any]) -> set[str] | None:
+    """The distinct texts of these values, or None if JSON cannot hold one."""
+    try:
+        return set(map(_encode, values))
+    except (TypeError, ValueError):
+        return None
 
 
 def from_json(array: pa.Array, name: str) -> list[Any]:

@@ -1,5 +1,7 @@
 """The Arrow types that columns have, and the NumPy form that each one takes."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -49,7 +51,35 @@ class RaggedTensorType(_OwnType):
         return cls(storage_type[0].type.value_type, storage_type[1].type.list_size)
 
 
+class HeldType(_OwnType):
+    """Python objects on their way from one row function to the next, as places in a list that this process holds."""
+
+    def __init__(self) -> None:
+        super().__init__(pa.int64(), "dataset_service.object")
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage_type: pa.DataType, serialized: bytes) -> "HeldType":
+        return cls()
+
+
+class PickledType(_OwnType):
+    """Python objects on their way from a generator to a row function. `form` is their type for all else."""
+
+    def __init__(self, form: pa.DataType) -> None:
+        self.form = form
+        super().__init__(pa.large_binary(), "dataset_service.pickled")
+
+    def __arrow_ext_serialize__(self) -> bytes:
+        return bytes(pa.schema([("form", self.form)]).serialize())
+
+    @classmethod
+    def __arrow_ext_deserialize__(cls, storage_type: pa.DataType, serialized: bytes) -> "PickledType":
+        return cls(pa.ipc.read_schema(pa.py_buffer(serialized)).types[0])
+
+
 pa.register_extension_type(BFloat16Type())
+pa.register_extension_type(HeldType())
+pa.register_extension_type(PickledType(pa.null()))
 pa.register_extension_type(RaggedTensorType(pa.uint8(), 2))
 
 
@@ -68,18 +98,35 @@ def is_ragged(kind: pa.DataType) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind))
 
 
-def holds_json(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.JsonType) or any(holds_json(kind.field(i).type) for i in range(kind.num_fields))
+def is_list(kind: pa.DataType) -> bool:
+    return is_ragged(kind) or bool(pa.types.is_fixed_size_list(kind))
+
+
+def is_record_list(kind: pa.DataType) -> bool:
+    """Whether it is a list of structs or of JSON values, which is a Python list and not an array."""
+    return is_list(kind) and (pa.types.is_struct(kind.value_type) or isinstance(kind.value_type, pa.JsonType))
+
+
+def has_fields(kind: pa.DataType) -> bool:
+    """Whether a batch has it as a dict of columns. An empty dict would not say how many rows there are."""
+    return bool(pa.types.is_struct(kind) and kind.num_fields)
 
 
 def fixed_shape(kind: pa.DataType) -> tuple[tuple[int, ...], pa.DataType]:
     """The fixed dimensions of one row, and the type inside them."""
     if isinstance(kind, pa.FixedShapeTensorType):
         return tuple(kind.shape), kind.value_type
-    if pa.types.is_fixed_size_list(kind):
+    if pa.types.is_fixed_size_list(kind) and not is_record_list(kind):
         shape, inner = fixed_shape(kind.value_type)
         return (kind.list_size, *shape), inner
     return (), kind
+
+
+def nested_lists(kind: pa.DataType, shape: Sequence[int | None]) -> pa.DataType:
+    """Lists within lists of `kind`, one for each size. None is a size that varies."""
+    for size in reversed(shape):
+        kind = pa.list_(kind, -1 if size is None else size)
+    return kind
 
 
 def numpy_dtype(kind: pa.DataType) -> np.dtype[Any]:
@@ -102,9 +149,9 @@ def numpy_dtype(kind: pa.DataType) -> np.dtype[Any]:
 
 def spec_of(kind: pa.DataType, leading: tuple[int | None, ...]) -> Spec:
     """What `to_numpy` gives for a column of this type."""
+    if has_fields(kind):
+        return {field.name: spec_of(field.type, leading) for field in kind}
     shape, inner = fixed_shape(kind)
-    if pa.types.is_struct(inner):
-        return {field.name: spec_of(field.type, leading + shape) for field in inner}
     return ArraySpec(leading + shape, numpy_dtype(inner))
 
 
@@ -120,20 +167,43 @@ def map_type(kind: pa.DataType, leaf: Any) -> pa.DataType:
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
-    """Undoes encodings whose slices would carry their whole parent along."""
+    """Undoes encodings whose slices would carry their whole parent along, and types that only some processes know."""
+    if kind.id in _NUMBERS:
+        return kind
+    if pa.types.is_struct(kind):
+        return pa.struct([(field.name, _plain_field(field)) for field in kind])
+    if pa.types.is_fixed_size_list(kind):
+        return pa.list_(_plain_field(kind.value_field), kind.list_size)
+    if is_ragged(kind):
+        return (pa.list_ if pa.types.is_list(kind) else pa.large_list)(_plain_field(kind.value_field))
+    if pa.types.is_dictionary(kind):
+        return plain_type(kind.value_type)
+    if isinstance(kind, HeldType | PickledType):  # nothing from a file is ever unpickled
+        return kind.storage_type
+    if getattr(kind, "extension_name", "").startswith("datasets."):
+        return _hugging_face_array(kind.storage_type, kind.__arrow_ext_serialize__())
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
 
-    def leaf(kind: pa.DataType) -> pa.DataType:
-        if pa.types.is_dictionary(kind):
-            return plain_type(kind.value_type)
-        if pa.types.is_string_view(kind):
-            return pa.large_string()
-        return pa.large_binary() if pa.types.is_binary_view(kind) else kind
 
-    return map_type(kind, leaf)
+def _plain_field(field: pa.Field) -> pa.DataType:
+    notes = field.metadata or {}  # where Arrow leaves an extension type that this process has not imported
+    if notes.get(b"ARROW:extension:name", b"").startswith(b"datasets.") and is_ragged(field.type):
+        return _hugging_face_array(field.type, notes[b"ARROW:extension:metadata"])
+    return plain_type(field.type)
+
+
+def _hugging_face_array(storage: pa.DataType, serialized: bytes) -> pa.DataType:
+    """`Array2D` to `Array5D` are stored as ragged lists, with their shape beside them."""
+    shape, _ = json.loads(serialized)
+    for _ in shape:
+        storage = storage.value_type
+    return nested_lists(storage, shape)
 
 
 def plain_schema(schema: pa.Schema) -> pa.Schema:
-    return pa.schema([(field.name, plain_type(field.type)) for field in schema])
+    return pa.schema([(field.name, _plain_field(field)) for field in schema])
 
 
 def is_settled(kind: pa.DataType) -> bool:

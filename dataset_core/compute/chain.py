@@ -12,12 +12,17 @@ import pyarrow as pa
 from dataset_core.arrays import picks
 from dataset_core.errors import DataServiceError, SchemaError
 from dataset_core.seeds import derive, seeded_globals
-from dataset_core.stages.base import BlockRun, Stage, StageRun
+from dataset_core.stages.base import MOST_TRACEBACK, BlockRun, Stage, StageRun, shortened
+from dataset_core.stages.held import HELD, Held
+from dataset_core.stages.results import joined
 
 
 @dataclass
 class Passage:
-    """The batch before the first stage and after each one. None is no rows."""
+    """The batch before the first stage and after each one. None is no rows.
+
+    Between row functions a column may stand for Python objects. Without schemas, each is shown as it would be stored.
+    """
 
     batches: list[pa.RecordBatch | None]
     seconds: list[float] = field(default_factory=list)
@@ -44,20 +49,37 @@ class Chain:
         Errors go to `block`; the rows before a bad one carry on through the later stages.
         """
         passage, rows, trace = Passage([batch]), batch, block.trace
-        block.origins = np.arange(first, first + len(batch))
+        block.origins, block.held = np.arange(first, first + len(batch)), Held()
+        active = [None if seed is None else stage for stage, seed in zip(self.stages, seeds, strict=True)]
         for number, (stage, seed, schema) in enumerate(zip(self.stages, seeds, schemas, strict=True)):
             began = time.perf_counter()
             if rows is None or not len(rows):
                 rows = None
             elif seed is not None:
-                run = StageRun(block, seed, schema, None, call_rows)
+                run = StageRun(block, seed, schema, None, call_rows, later=list(filter(None, active[number + 1 :])))
                 rows = self._apply(number, rows, run) if stage.row_wise else self._apply_to_groups(number, rows, run)
                 block.trace = block.trace if stage.row_wise or stage.keeps_count else None
+                rows = self._store_objects(rows, run, passage) if block.held and rows is not None else rows
             block.origins = block.origins[: 0 if rows is None else len(rows)]
-            passage.batches.append(rows)
+            passage.batches.append(block.held.shown(rows) if schema is None and rows is not None else rows)
             passage.seconds.append(time.perf_counter() - began)
-        block.trace = trace
+        block.trace, block.held = trace, Held()
         return passage
+
+    def _store_objects(self, batch: pa.RecordBatch, run: StageRun, passage: Passage) -> pa.RecordBatch | None:
+        """Puts into Arrow what the next stage needs there, or all if there is none."""
+        block, learning = run.block, run.schema is None
+        names = [name for name in block.held.among(batch) if not run.later or run.later[0].reads(name)]
+        if not (names and len(batch)):
+            return batch if len(batch) else None
+        try:
+            batch = block.held.stored(batch, names, learning=learning)
+        except SchemaError as error:
+            block.failure, block.stop = _placed(error, block.held[names[0]].maker, block), int(block.origins[0])
+            return None
+        for name in names if learning else ():
+            _settle(passage, batch.schema.field(name))
+        return batch
 
     def _apply_to_groups(self, number: int, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
         block, origins, began = run.block, run.block.origins, time.perf_counter()
@@ -77,11 +99,14 @@ class Chain:
                 # The stage may use its memory again for the next group.
                 outputs.append(picks.gather([output], None) if stop < len(origins) else output)
                 kept.append(origins[start:stop] if len(output) == stop - start else np.full(len(output), group * size))
-                run = replace(run, schema=run.schema or output.schema)
             if block.failure is not failure:
                 break
         block.origins = np.concatenate(kept)
-        return pa.concat_batches(outputs) if len(outputs) > 1 else next(iter(outputs), None)
+        try:
+            return joined(outputs)
+        except SchemaError as error:
+            block.failure, block.stop = _placed(error, self.stages[number].label, block), int(origins[0])
+            return None
 
     def _apply(self, number: int, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
         stage, block, first = self.stages[number], run.block, int(run.block.origins[0])
@@ -90,12 +115,26 @@ class Chain:
                 # One seed for every process, so that they all build the same object.
                 with seeded_globals(derive("set up", number)):
                     self._tools[number] = stage.set_up()
+            batch = block.held.unpickled(batch) if stage.takes_objects else batch
             return stage.apply(batch, replace(run, tool=self._tools[number]))
         except SchemaError as error:
-            block.failure = SchemaError(f"{stage.label} on {block.place}: {error}")
+            block.failure = _placed(error, stage.label, block)
         except DataServiceError as error:
             block.failure = error
         except Exception as cause:
             block.failure = block.blame(cause, stage.label)
         block.stop = first
         return None
+
+
+def _placed(error: SchemaError, label: str, block: BlockRun) -> SchemaError:
+    return SchemaError(f"{label} on {block.place}: {shortened(str(error), MOST_TRACEBACK)}")
+
+
+def _settle(passage: Passage, column: pa.Field) -> None:
+    """Gives a column's type to the batches just before, which had none for it until a filter dropped some rows."""
+    for place, batch in reversed(list(enumerate(passage.batches))):
+        index = -1 if batch is None else batch.schema.get_field_index(column.name)
+        if batch is None or index < 0 or batch.schema.types[index] != HELD:
+            return
+        passage.batches[place] = batch.set_column(index, column, pa.nulls(len(batch), column.type))

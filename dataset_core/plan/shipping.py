@@ -1,5 +1,6 @@
 """Sending a plan, with its code, to workers."""
 
+import contextlib
 import importlib.machinery
 import io
 import marshal
@@ -8,11 +9,14 @@ import threading
 import types
 import uuid
 import weakref
+from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from dataset_core import limits
-from dataset_core.code_digest import OUR_PACKAGES, code_digest, is_own_file
+from dataset_core.arrays.mapped import MappedArray
+from dataset_core.code_digest import OUR_PACKAGES, code_digest, global_names, is_own_file
 from dataset_core.errors import LimitError, ShippingError
 from dataset_core.plan import pickles
 from dataset_core.plan.plan import Plan
@@ -85,6 +89,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         # cloudpickle blanks the file names of code, and a traceback from a worker needs them.
         if isinstance(value, types.CodeType):
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, np.ndarray) and (mapped := MappedArray.of(value)):
+            return MappedArray.open, (mapped,)
+        return super().reducer_override(value)
+
+
+class _Tracer(_Pickler):
+    """Remembers what it met. If it fails, the last of them is the cause."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.trail: list[object] = []
+
+    def reducer_override(self, value: object) -> object:
+        self.trail.append(value)
         return super().reducer_override(value)
 
 
@@ -98,8 +116,9 @@ def _dumps(plan: Plan) -> bytes:
             _Pickler(file := io.BytesIO()).dump(plan)
             return file.getvalue()
         except Exception as error:
+            stage, where = _culprit(plan)
             raise ShippingError(
-                f"{_culprit(plan)} cannot be sent to workers: {error}. Create locks, files and connections "
+                f"{stage} cannot be sent to workers: {error}.{where} Create locks, files and connections "
                 "inside the function, or in the __init__ of a class that you pass instead of an instance."
             ) from error
         finally:
@@ -107,10 +126,41 @@ def _dumps(plan: Plan) -> bytes:
                 cloudpickle.unregister_pickle_by_value(module)
 
 
-def _culprit(plan: Plan) -> str:
-    for stage in (stage for scan in plan.scans for stage in scan.stages):
+def _culprit(plan: Plan) -> tuple[str, str]:
+    """The stage that cannot be pickled, and a sentence that says which of its objects is the cause."""
+    stages = [(stage.label, stage) for scan in plan.scans for stage in scan.stages]
+    for label, part in (*stages, ("the source", plan)):
+        tracer = _Tracer()
         try:
-            cloudpickle.dumps(stage)
+            tracer.dump(part)
         except Exception:
-            return stage.label
-    return "the source"
+            *before, cause = tracer.trail
+            where = next(filter(None, (_holder(cause, each) for each in reversed(before))), None)
+            return label, f" The {type(cause).__name__} is held by {where}." if where else ""
+    return "the pipeline", ""
+
+
+def _holder(value: object, holder: Any) -> str | None:
+    """Names the variable or attribute by which `holder` has the value, if it does."""
+    if isinstance(holder, types.FunctionType):
+        module, used = holder.__globals__.get("__name__"), global_names(holder.__code__)
+        local = {"a default": (holder.__defaults__, holder.__kwdefaults__)}
+        for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # a variable that is not bound yet
+                local[name] = cell.cell_contents
+        shared = {name: each for name, each in holder.__globals__.items() if name in used}
+        spaces = {"": shared, f", a variable of {holder.__qualname__},": local}
+    elif isinstance(holder, types.ModuleType):
+        module, spaces = holder.__name__, {"": vars(holder)}
+    else:
+        kind = holder if isinstance(holder, type) else type(holder)
+        module, spaces = kind.__module__, {f", an attribute of {kind.__qualname__},": getattr(holder, "__dict__", {})}
+    found = (f"`{name}`{role}" for role, space in spaces.items() for name, each in space.items() if _holds(each, value))
+    return next((f"{place} in the module {module!r}" for place in found), None)
+
+
+def _holds(container: Any, value: object, depth: int = 3) -> bool:
+    if container is value or not depth or not isinstance(container, dict | list | tuple | set | frozenset):
+        return container is value
+    items = container.values() if isinstance(container, dict) else container
+    return any(_holds(item, value, depth - 1) for item in items)

@@ -8,6 +8,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dataset_core.arrays import picks
+from dataset_core.arrays.casts import recast
+from dataset_core.arrays.types import plain_schema
 from dataset_core.sources.base import IndexedSource, Listing, Split
 
 
@@ -37,6 +39,8 @@ class TableSource(IndexedSource):
 
     @classmethod
     def of(cls, table: pa.Table) -> "TableSource":
+        schema = plain_schema(table.schema)
+        table = pa.Table.from_arrays(list(map(recast, table.columns, schema.types)), schema=schema)
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as writer:
             # Many small chunks would slow every read; one large one could overflow 32-bit offsets.

@@ -1,28 +1,35 @@
 """Rows that the user's own Python objects make: indexable datasets and generators."""
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from dataset_core.arrays.to_arrow import columns_of, conform, make_batch, to_arrow
-from dataset_core.arrays.types import is_settled
+from dataset_core.arrays.objects import is_plain, snapshot, to_pickles
+from dataset_core.arrays.to_arrow import OPEN, columns_of
+from dataset_core.arrays.types import PickledType, is_settled
 from dataset_core.errors import SchemaError, SourceError
-from dataset_core.seeds import borrowed_globals, derive
+from dataset_core.seeds import Owned, borrowed_globals, derive
 from dataset_core.sources.base import IndexedSource, Listing, Source, Split
 from dataset_core.sources.memory import RangeSource
-from dataset_core.stages.base import BlockRun
-from dataset_core.stages.functions import Map
+from dataset_core.stages.base import BlockRun, Stage, reaches_row_function
+from dataset_core.stages.builtin import HashFilter
+from dataset_core.stages.functions import Map, Tool
+from dataset_core.stages.held import HELD
+from dataset_core.stages.own_generators import own_generators
+from dataset_core.stages.results import Misfit, Results
 
 GROUP_ROWS = 64  # fixed, so that a generator's random draws do not depend on the size of blocks
 PATIENCE_ROWS = 20_000
 
 
+# Snapshots hold a digest of `get_item` and `as_row` as they are. An edit to either would make saves start again.
 def as_row(item: Any, columns: tuple[str, ...] | None) -> dict[str, Any]:
     """A new dict, since a generator may yield the same one again with other values."""
     if type(item) is dict and columns is None:  # ten times quicker than the next test
@@ -61,6 +68,21 @@ class GetItem(Map):
     def label(self) -> str:
         return "from_indexable's __getitem__"
 
+    def set_up(self) -> Tool:
+        assert isinstance(self.function, functools.partial)
+        return Tool.of(functools.partial(_checked_item, *self.function.args))
+
+
+def _checked_item(dataset: Any, columns: tuple[str, ...] | None, index: dict[str, int]) -> dict[str, Any]:
+    if (item := dataset[index["id"]]) is None:
+        raise ValueError(f"it returned None for index {index['id']}. To leave such items out, add .skip_errors(n).")
+    return _as_row(item, columns)
+
+
+def _as_row(item: Any, columns: tuple[str, ...] | None) -> dict[str, Any]:
+    """For a caller that takes its own copy."""
+    return item if type(item) is dict and columns is None else as_row(item, columns)
+
 
 def get_item(dataset: Any, columns: tuple[str, ...] | None, index: dict[str, int]) -> dict[str, Any]:
     return as_row(dataset[index["id"]], columns)
@@ -81,6 +103,8 @@ class GeneratorSource(Source):
     columns: tuple[str, ...] | None
     declared: Mapping[str, pa.DataType]
     version: str  # of the function and the shards, which stand where other sources have files
+    keeps_objects: bool = False  # for a row function, in all columns but the `keys` of a `split` on the way there
+    keys: tuple[str, ...] = ()
 
     def inspect(self) -> Listing:
         count = 1 if self.shards is None else len(self.shards)
@@ -118,12 +142,12 @@ class GeneratorSource(Source):
 
     def _runs(self, split: Split, sizes: list[int]) -> Generator[tuple[int, list[dict[str, Any]]], None, None]:
         """Runs of whole groups, of each of these sizes in turn, with their places in the shard."""
-        start = 0
+        start, owned = 0, own_generators(self.function)
         with contextlib.closing(self._items(split.locator)) as items:
             for size in itertools.cycle(sizes):
                 rows: list[dict[str, Any]] = []
                 try:
-                    self._draw(items, split, range(start, start + size, GROUP_ROWS), rows)
+                    self._draw(items, split, range(start, start + size, GROUP_ROWS), rows, owned)
                 except Exception as cause:
                     if whole := len(rows) - len(rows) % GROUP_ROWS:
                         yield start, rows[:whole]
@@ -134,25 +158,44 @@ class GeneratorSource(Source):
                 yield start, rows
                 start += len(rows)
 
-    def _draw(self, items: Iterator[Any], split: Split, groups: range, rows: list[dict[str, Any]]) -> None:
-        with borrowed_globals() as reseed:
+    def _draw(
+        self, items: Iterator[Any], split: Split, groups: range, rows: list[dict[str, Any]], owned: Owned
+    ) -> None:
+        with borrowed_globals(owned) as reseed:
             for start in groups:
                 reseed(derive("generator", split.locator, start))
-                rows.extend(map(as_row, itertools.islice(items, GROUP_ROWS), itertools.repeat(self.columns)))
+                made = map(_as_row, itertools.islice(items, GROUP_ROWS), itertools.repeat(self.columns))
+                rows.extend(map(snapshot, made))
                 if len(rows) < start + GROUP_ROWS - groups.start:
                     break
 
     def _batch(self, rows: list[dict[str, Any]], schema: pa.Schema | None, split: Split, start: int) -> pa.RecordBatch:
         try:
-            columns = columns_of(rows)
-            kinds = self.declared if schema is None else dict(zip(schema.names, schema.types, strict=True))
-            if kinds.keys() - columns.keys() or (schema is not None and len(kinds) != len(columns)):
-                raise SchemaError(f"the columns are {list(columns)} here, but {list(kinds)} in the schema")
-            arrays = {name: to_arrow(columns[name], name, kinds.get(name)) for name in (kinds if schema else columns)}
-            for name, kind in kinds.items():
-                arrays[name] = conform(arrays[name], kind, name, declared=name in self.declared, rounding=False)
-            return make_batch(arrays)
+            columns, results = columns_of(rows), Results(self.declared, schema)
+            kinds = results.kinds(columns).items()
+            return results.batch({name: self._column(columns[name], name, kind, results) for name, kind in kinds})
         except SchemaError as error:
             raise SchemaError(
                 f"{self.name} on rows {start} to {start + len(rows) - 1} of {split.file}: {error}"
             ) from None
+
+    def _column(self, values: list[Any], name: str, kind: pa.DataType | None, results: Results) -> "pa.Array | Misfit":
+        if kind is None and self.keeps_objects and name not in self.keys and not is_plain(values, OPEN):
+            kind = PickledType(HELD)
+            with contextlib.suppress(SchemaError):
+                kind = PickledType(results.column(values, name, None).type)
+        try:
+            return (
+                to_pickles(values, name, kind) if isinstance(kind, PickledType) else results.column(values, name, kind)
+            )
+        except Misfit as misfit:
+            return misfit
+
+
+def feeding(source: Source, stages: Sequence[Stage]) -> Source:
+    """The source as it suits the stages after it. A generator keeps its objects only for a row function."""
+    if not isinstance(source, GeneratorSource):
+        return source
+    before = itertools.takewhile(lambda stage: not stage.takes_objects, stages)
+    keys = tuple(stage.key for stage in before if isinstance(stage, HashFilter))
+    return replace(source, keeps_objects=reaches_row_function("", stages), keys=keys)

@@ -6,7 +6,7 @@ import math
 import time
 import traceback
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -16,6 +16,16 @@ from numpy.typing import NDArray
 
 from dataset_core.errors import DataServiceError, SchemaError, UserFunctionError
 from dataset_core.seeds import scramble
+from dataset_core.stages.held import Held
+
+MOST_TEXT = 2000  # characters of an exception's text, which may hold a whole batch
+MOST_TRACEBACK = 8000
+
+
+def shortened(text: str, most: int = MOST_TEXT) -> str:
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]} [... {len(text) - most:,} characters left out ...] {text[-most // 2 :]}"
 
 
 @dataclass
@@ -42,6 +52,7 @@ class BlockRun:
     first_skipped: DataServiceError | None = None
     notes: dict[int, int] = field(default_factory=dict)  # a checksum for each group
     buckets: NDArray[np.uint8] | None = None
+    held: Held = field(default_factory=Held)
 
     def group_of(self, origin: int) -> int:
         return origin // self.group_rows if self.group_rows else 0
@@ -83,9 +94,10 @@ class BlockRun:
     def blame(self, cause: Exception, stage: str, row: int | None = None) -> UserFunctionError:
         file, place = self._trace(row)
         frames = cause.__traceback__ and cause.__traceback__.tb_next
-        trace = "".join(traceback.format_exception(type(cause), cause, frames)).rstrip()
-        kind = type(cause).__name__
-        error = UserFunctionError(f"{stage} raised {kind} on {place}: {cause}\n\n{trace}", kind, stage, file)
+        lines = map(shortened, traceback.format_exception(type(cause), cause, frames))
+        trace, kind = shortened("".join(lines).rstrip(), MOST_TRACEBACK), type(cause).__name__
+        text = f"{stage} raised {kind} on {place}: {shortened(str(cause))}\n\n{trace}"
+        error = UserFunctionError(text, kind, stage, file)
         error.__cause__ = cause
         return error
 
@@ -98,6 +110,7 @@ class StageRun:
     tool: Any  # what `Stage.set_up` returned in this process
     call_rows: int = 0  # the most that a function of many rows gets, unless it says so itself
     whole: bool = True  # False if a failure has cut the group short
+    later: Sequence["Stage"] = ()  # the stages that follow it in this process
 
     def draws(self, rows_made: Callable[[], int] = int) -> Iterator[tuple[range, int]]:
         """The stretches of the rows in hand that each have a seed. They end early if the block stops."""
@@ -126,6 +139,8 @@ class Stage(abc.ABC):
     never_adds: ClassVar[bool] = True
     #: Whether only running it can tell the schema of its output.
     learns_schema: ClassVar[bool] = False
+    #: Whether it calls a function on each row, and so takes any Python objects.
+    takes_objects: ClassVar[bool] = False
     #: The range of input rows that suits a block, given the cost of a row; None for a cheap stage.
     block_rows: ClassVar[range | None] = None
     #: How many rows a block should give, if each block wastes some of one.
@@ -153,6 +168,10 @@ class Stage(abc.ABC):
         """Output rows for each input row, judging by a sample. Filters count as passing everything."""
         return 1 if self.never_adds else len(after) / len(before)
 
+    def reads(self, column: str) -> bool:
+        """Whether it needs this column in Arrow. If not, objects in it pass on to a later row function."""
+        return not self.takes_objects
+
     def set_up(self) -> Any:
         """Runs once in each process."""
         return None
@@ -169,3 +188,9 @@ class Stage(abc.ABC):
         if name not in schema.names:
             raise SchemaError(f"{self.label}: there is no column {name!r}; the columns are {schema.names}")
         return schema.field(name)
+
+
+def reaches_row_function(column: str, stages: Iterable[Stage]) -> bool:
+    """Whether the first of these stages to look at the column is a row function."""
+    first = next((stage for stage in stages if stage.takes_objects or stage.reads(column)), None)
+    return first is not None and first.takes_objects

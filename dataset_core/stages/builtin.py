@@ -24,6 +24,9 @@ class Select(Stage):
     def keeps_count(self) -> bool:
         return True
 
+    def reads(self, column: str) -> bool:
+        return False
+
     def output_schema(self, schema: pa.Schema) -> pa.Schema:
         return pa.schema([self.column(schema, name) for name in self.columns])
 
@@ -47,6 +50,9 @@ class HashFilter(Stage):
     @property
     def label(self) -> str:
         return f"split(key={self.key})"
+
+    def reads(self, column: str) -> bool:
+        return column == self.key
 
     def output_schema(self, schema: pa.Schema) -> pa.Schema:
         hash_column(pa.nulls(0, self.column(schema, self.key).type), self.key)
@@ -75,6 +81,9 @@ class Shuffle(Stage):
     @property
     def label(self) -> str:
         return "shuffle"
+
+    def reads(self, column: str) -> bool:
+        return False
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch:
         return picks.take(batch, permutation(len(batch), run.seed))

@@ -4,21 +4,31 @@ import abc
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from dataset_core.arrays import picks
-from dataset_core.arrays.to_arrow import columns_of, conform, make_batch, to_arrow
-from dataset_core.arrays.to_numpy import to_columns, to_rows
-from dataset_core.arrays.types import holds_json
+from dataset_core.arrays import carried, picks
+from dataset_core.arrays.json_values import json_texts
+from dataset_core.arrays.libraries import as_columns
+from dataset_core.arrays.objects import in_row_form, is_plain, snapshot
+from dataset_core.arrays.to_arrow import OPEN, columns_of, end_to_end, types_of
+from dataset_core.arrays.to_numpy import as_dicts
+from dataset_core.arrays.unreadable import UnreadableError, column_for_function, values_for_function
+from dataset_core.arrays.widening import is_number
 from dataset_core.errors import SchemaError
-from dataset_core.seeds import borrowed_globals
-from dataset_core.stages.base import Stage, StageRun
+from dataset_core.seeds import Owned, borrowed_globals, new_generator
+from dataset_core.stages.base import Stage, StageRun, reaches_row_function
+from dataset_core.stages.held import HELD, HeldColumn, without_pickles
+from dataset_core.stages.own_generators import own_generators
+from dataset_core.stages.results import Misfit, Results, is_unchanged, joined
+from dataset_core.stages.row_order import RowOrder
 
+Columns = dict[str, list[Any]]
 _SKIPPED: list[Any] = []  # stands for a skipped row's result: false, and no rows
 
 
@@ -33,6 +43,16 @@ def _wants_rng(function: Callable[..., Any]) -> bool:
         return False
     bound = isinstance(function, functools.partial) and "rng" in function.keywords
     return parameter is not None and not bound
+
+
+class Tool(NamedTuple):
+    function: Callable[..., Any]
+    wants_rng: bool
+    owned: Owned
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "Tool":
+        return cls(function, _wants_rng(function), own_generators(function))
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,20 +77,40 @@ class FunctionStage(Stage):
     def code(self) -> Callable[..., Any]:
         return self.function
 
-    def set_up(self) -> tuple[Callable[..., Any], bool]:
-        function = self.function() if is_class(self.function) else self.function
-        return function, _wants_rng(function)
+    def set_up(self) -> Tool:
+        return Tool.of(self.function() if is_class(self.function) else self.function)
+
+    def borrow(self, run: StageRun) -> AbstractContextManager[Callable[[int], None]]:
+        return borrowed_globals(run.tool.owned, quick=run.block.group_rows > 0)
 
     def bind(self, run: StageRun, seed: int, reseed: Callable[[int], None]) -> Callable[[Any], Any]:
         """The function, with all that it draws from seeded."""
-        function: Callable[..., Any]
-        function, wants_rng = run.tool
+        tool: Tool = run.tool
         reseed(seed)
-        return functools.partial(function, rng=np.random.default_rng(seed)) if wants_rng else function
+        if not tool.wants_rng:
+            return tool.function
+        return functools.partial(tool.function, rng=new_generator(seed, quick=run.block.group_rows > 0))
 
-    def call_rows(self, rows: Sequence[Any], run: StageRun, finish: Callable[[Any], Any] | None = None) -> list[Any]:
-        """The results, each passed through `finish`, up to the row at which the block fails or stops."""
-        results: list[Any] = []
+
+class _RowFunction(FunctionStage):
+    takes_objects = True
+
+    def inputs(self, batch: pa.RecordBatch, run: StageRun) -> Columns:
+        columns = {}
+        for name, array in zip(batch.schema.names, batch.columns, strict=True):
+            if array.type != HELD:
+                columns[name] = values_for_function(array, name)
+                continue
+            columns[name] = values = run.block.held[name].at(array)
+            if types_of(values) & {dict, list, tuple}:
+                columns[name] = list(map(in_row_form, values))
+        return columns
+
+    def call_rows(
+        self, columns: Columns, run: StageRun, finish: Callable[[Any, Any], Any], given: Container[int] = ()
+    ) -> list[Any]:
+        """`finish(result, given)` for each row, up to the one at which the block fails or stops."""
+        rows, results = as_dicts(columns, list(columns.values())), list[Any]()
         made = counted = 0
 
         def rows_made() -> int:
@@ -78,62 +118,85 @@ class FunctionStage(Stage):
             made, counted = made + (0 if self.never_adds else sum(map(len, results[counted:]))), len(results)
             return made
 
-        with borrowed_globals() as reseed:
+        with self.borrow(run) as reseed:
             for stretch, seed in run.draws(rows_made):
                 function = self.bind(run, seed, reseed)
                 while len(results) < stretch.stop:
                     try:
-                        for row in rows[len(results) : stretch.stop]:
-                            results.append(finish(function(row)) if finish else function(row))
+                        for row in itertools.islice(rows, stretch.stop - len(results)):
+                            results.append(finish(function(row), given))
+                    except UnreadableError:
+                        raise
                     except Exception as cause:
                         if not run.block.reject(run.block.blame(cause, self.label, len(results)), len(results)):
                             return results
                         results.append(_SKIPPED)
         return results
 
-    def build(self, columns: Mapping[str, Any], source: pa.Schema, carried: set[str], run: StageRun) -> pa.RecordBatch:
-        """The output batch. While the schema is learned, `carried` columns keep their input types."""
-        planned = run.schema
-        if planned is None:
-            if unknown := self.declared.keys() - columns.keys():
-                raise SchemaError(f"schema= names {sorted(unknown)}, but the function returns {list(columns)}")
-            carried |= {field.name for field in source if holds_json(field.type)}
-            kinds = {name: source.field(name).type if name in carried else None for name in columns}
-            kinds.update(self.declared)
-        elif columns.keys() == set(planned.names):
-            kinds = dict(zip(planned.names, planned.types, strict=True))
-        else:
-            raise SchemaError(f"the columns are {list(columns)} here, but {planned.names} in the schema")
-        arrays = {}
-        for name, kind in kinds.items():
-            arrays[name] = array = to_arrow(columns[name], name, kind)
-            if kind is not None and array.type != kind:
-                # A float32 became a Python float on its way in, and may go back.
-                rounding = name in source.names and source.field(name).type == kind
-                arrays[name] = conform(array, kind, name, declared=name in self.declared, rounding=rounding)
-        return make_batch(arrays)
 
-
-class _RowMaker(FunctionStage):
+class _RowMaker(_RowFunction):
     """Calls the function on each row and builds a batch of the rows that come back."""
 
     @abc.abstractmethod
-    def outputs(self, rows: list[dict[str, Any]], run: StageRun) -> list[Any]: ...
+    def outputs(self, columns: Columns, run: StageRun, given: Container[int]) -> list[Any]: ...
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
-        rows = list(to_rows(batch))
-        inputs = columns_of(rows) if run.schema is None else {}  # before the function changes the dicts
-        outputs = self.outputs(rows, run)
-        if not outputs:
+        inputs = before = self.inputs(batch, run)
+        given = _given(batch, inputs)
+        if run.schema is None:  # what is passed along is told by its identity, and the function may change dicts
+            given.update(carried.array_ids(inputs))
+            before = {name: [snapshot(value, given) for value in values] for name, values in inputs.items()}
+        if not (outputs := self.outputs(inputs, run, given)):
             return None
-        columns = columns_of(outputs)
-        carried = {name for name in inputs.keys() & columns.keys() if _keeps_type(inputs[name], columns[name])}
-        return self.build(columns, batch.schema, carried, run)
+        columns, results = columns_of(outputs), Results(self.declared, run.schema)
+        sources, arrays = dict(zip(batch.schema.names, batch.columns, strict=True)), {}
+        for name, kind in results.kinds(columns).items():
+            values, source = columns[name], sources.get(name)
+            same_type = source is not None and source.type != HELD and (kind is None or kind == source.type)
+            if source is not None and same_type and is_unchanged(source.type, before[name], values):
+                arrays[name] = source
+            else:
+                hint = _carried(batch, before, name, values) if kind is None else OPEN
+                arrays[name] = self._column(values, name, kind, hint, results, run)
+        return results.batch(arrays)
+
+    def _column(
+        self, values: list[Any], name: str, kind: pa.DataType | None, hint: pa.DataType, results: Results, run: StageRun
+    ) -> "pa.Array | Misfit":
+        """What Arrow would change or cannot hold stays as it is, for as long as no stage needs it in Arrow."""
+        may_hold = name not in self.declared and bool(run.later)
+        objects = (
+            may_hold and reaches_row_function(name, run.later) and not is_plain(values, hint if kind is None else kind)
+        )
+        if not objects and not (may_hold and kind == HELD):
+            try:
+                return results.column(values, name, None if kind == HELD else kind, hint)
+            except SchemaError as error:
+                if not may_hold:
+                    if isinstance(error, Misfit):
+                        return error
+                    raise
+        return run.block.held.hold(name, HeldColumn(values, HELD if kind is None else kind, self.label, self.declared))
 
 
-def _keeps_type(before: list[Any], after: list[Any]) -> bool:
-    """Python's scalars have no width, so one passed along, or a float, takes its column's again."""
-    return set(map(id, after)) <= set(map(id, before)) or set(map(type, before + after)) == {float}
+def _given(batch: pa.RecordBatch, inputs: Columns) -> set[int]:
+    """The ids of the objects in the input, and of the memory that its arrays are views of."""
+    given = set[int]()
+    for kind, values in zip(batch.schema.types, inputs.values(), strict=True):
+        if kind == HELD:
+            given.update(map(id, values))
+        elif type(values[0]) is np.ndarray and values[0].base is not None:
+            given.add(id(values[0].base))
+    return given - {id(None)}
+
+
+def _carried(batch: pa.RecordBatch, before: Columns, name: str, values: list[Any]) -> pa.DataType:
+    if name in before:
+        return carried.carried_type(batch.schema.field(name).type, before[name], values)
+    for source in batch.schema:  # JSON stays so under another name, since no other type holds it
+        if isinstance(source.type, pa.JsonType) and json_texts(values) == json_texts(before[source.name]):
+            return source.type
+    return OPEN
 
 
 class Map(_RowMaker):
@@ -143,9 +206,9 @@ class Map(_RowMaker):
     def keeps_count(self) -> bool:
         return True
 
-    def outputs(self, rows: list[dict[str, Any]], run: StageRun) -> list[Any]:
+    def outputs(self, columns: Columns, run: StageRun, given: Container[int]) -> list[Any]:
         skipped = len(run.block.skipped)
-        results = self.call_rows(rows, run)
+        results = self.call_rows(columns, run, snapshot, given)
         if len(run.block.skipped) == skipped:
             return results
         kept = [result is not _SKIPPED for result in results]
@@ -157,23 +220,31 @@ class FlatMap(_RowMaker):
     kind = "flat_map"
     never_adds = False
 
-    def outputs(self, rows: list[dict[str, Any]], run: StageRun) -> list[Any]:
-        def expand(made: Any) -> list[Any]:
-            # Copies, since a generator may yield one dict again and again, changing it in between.
-            return [dict(each) if isinstance(each, dict) else each for each in made]
-
-        results = self.call_rows(rows, run, expand)
+    def outputs(self, columns: Columns, run: StageRun, given: Container[int]) -> list[Any]:
+        # A generator may change even its input between two rows.
+        results = self.call_rows(columns, run, _snapshots, given if run.schema is None else ())
         run.block.note_survivors(np.array(list(map(len, results))))
-        return list(itertools.chain.from_iterable(results))
+        return end_to_end(results)
 
 
-class Filter(FunctionStage):
+def _snapshots(rows: Iterable[Any], given: Container[int]) -> list[Any]:
+    return [snapshot(row, given) for row in rows]
+
+
+def _truth(result: Any, given: Container[int]) -> bool:
+    return bool(result)
+
+
+class Filter(_RowFunction):
     kind = "filter"
     learns_schema = False
 
+    def output_schema(self, schema: pa.Schema) -> pa.Schema:
+        return without_pickles(schema)
+
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch:
-        results = self.call_rows(list(to_rows(batch)), run, bool)
-        keep = np.fromiter(map(bool, results), bool)
+        results = self.call_rows(self.inputs(batch, run), run, _truth)
+        keep = np.fromiter(map(bool, results), bool, len(results))
         run.block.note_survivors(keep)
         return picks.take(batch, np.flatnonzero(keep))
 
@@ -194,7 +265,7 @@ class MapBatches(FunctionStage):
         return self.same_rows
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
-        with borrowed_globals() as reseed:
+        with self.borrow(run) as reseed:
             return self._call(self.bind(run, run.seed, reseed), batch, run)
 
     def _call(self, function: Callable[[Any], Any], batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
@@ -206,10 +277,14 @@ class MapBatches(FunctionStage):
             part = picks.cut(batch, rows)
             # A call that fails may have changed its input, which the retries need whole.
             part = picks.gather([part], None) if run.block.skip_errors else part
-            given = part if self.arrow else to_columns(part)
-            inputs = {} if self.arrow else dict(given)
+            order = RowOrder(part) if run.block.group_rows else None
+            names = part.schema.names
+            given = {} if self.arrow else dict(zip(names, map(column_for_function, part.columns, names), strict=True))
+            inputs = _Inputs(part, _outline(given), {} if self.arrow else _entries(given, deep=run.schema is None))
             try:
-                result = function(given)
+                result = function(part if self.arrow else given)
+            except UnreadableError:
+                raise
             except Exception as cause:
                 if run.block.skip_errors and len(rows) > 1:
                     todo += [rows[len(rows) // 2 :], rows[: len(rows) // 2]]
@@ -217,25 +292,80 @@ class MapBatches(FunctionStage):
                 if run.block.reject(run.block.blame(cause, self.label, rows[0] if len(rows) == 1 else None), rows[0]):
                     continue
                 break
-            output = self._output(result, inputs, part, run)
-            run.block.note(np.array([rows.start, len(output)]))
-            # The function may reuse its output buffer in the next call.
-            outputs.append(picks.gather([output], None) if todo else output)
-            if run.schema is None and len(output):
-                run = replace(run, schema=output.schema)
-        outputs = [output for output in outputs if len(output)]
-        return pa.concat_batches(outputs) if len(outputs) > 1 else next(iter(outputs), None)
+            output = self._output(as_columns(result), inputs, run)
+            made = 0 if output is None else len(output)
+            if self.same_rows and made != len(part):
+                raise SchemaError(
+                    f"it turned {len(part)} rows into {made}, which it may not do after `take`, `skip` or `mix`. "
+                    "Write it before them."
+                )
+            run.block.note(np.array([rows.start, made]))
+            if output is not None and made:
+                if order is not None and (evidence := order.evidence(output)) is not None:
+                    run.block.note(evidence)
+                # The function may reuse its output buffer in the next call.
+                outputs.append(picks.gather([output], None) if todo else output)
+        return joined(outputs)
 
-    def _output(self, result: Any, inputs: dict[str, Any], part: pa.RecordBatch, run: StageRun) -> pa.RecordBatch:
-        if isinstance(result, pa.RecordBatch | pa.Table):
-            result = dict(zip(result.schema.names, result.columns, strict=True))
-        if not isinstance(result, Mapping):
-            raise SchemaError(f"expected a dict of arrays, a RecordBatch or a Table, got {type(result).__name__}")
-        carried = {name for name in inputs.keys() & result.keys() if result[name] is inputs[name]}
-        output = self.build(result, part.schema, carried, run)
-        if self.same_rows and len(output) != len(part):
-            raise SchemaError(
-                f"it turned {len(part)} rows into {len(output)}, which it may not do after `take`, `skip` or `mix`. "
-                "Write it before them."
-            )
-        return output
+    def _output(self, columns: Mapping[str, Any], inputs: "_Inputs", run: StageRun) -> pa.RecordBatch | None:
+        if all(map(_is_empty, columns.values())):
+            return None
+        results, arrays = Results(self.declared, run.schema), {}
+        for name, kind in results.kinds(columns).items():
+            try:
+                arrays[name] = self._column(columns[name], name, kind, inputs, results)
+            except Misfit as misfit:
+                arrays[name] = misfit
+        return results.batch(arrays)
+
+    def _column(
+        self, values: Any, name: str, kind: pa.DataType | None, inputs: "_Inputs", results: Results
+    ) -> pa.Array:
+        if name not in inputs.given:
+            return results.column(values, name, kind)
+        source, before = inputs.batch[name], inputs.entries[name]
+        passed = carried.is_passed_along(inputs.given[name], values)
+        if (
+            passed
+            and isinstance(before, list)
+            and (kind is None or kind == source.type)
+            and is_unchanged(source.type, before, values)
+        ):
+            return source
+        hint = carried.carried_column_type(source.type, before, values) if kind is None else OPEN
+        array = results.column(values, name, kind, hint)
+        return (
+            carried.with_nulls_of(source, array)
+            if passed and (source.null_count or not is_number(source.type))
+            else array
+        )
+
+
+class _Inputs(NamedTuple):
+    """A batch function's input as it was before the call."""
+
+    batch: pa.RecordBatch
+    given: dict[str, Any]  # the very arrays
+    entries: dict[str, Any]  # the same, with a list for each flat object array
+
+
+def _outline(column: Any) -> Any:
+    return {name: _outline(each) for name, each in column.items()} if type(column) is dict else column
+
+
+def _entries(column: Any, *, deep: bool) -> Any:
+    if type(column) is dict:
+        return {name: _entries(each, deep=deep) for name, each in column.items()}
+    if type(column) is not np.ndarray or column.dtype != object or column.ndim > 1:
+        return column
+    values = column.tolist()
+    return list(map(snapshot, values, itertools.repeat(set(carried.array_ids(values))))) if deep else values
+
+
+def _is_empty(column: Any) -> bool:
+    if isinstance(column, Mapping):
+        return all(map(_is_empty, column.values()))
+    try:
+        return not len(column)
+    except TypeError:  # a scalar, which is refused with its name
+        return False
