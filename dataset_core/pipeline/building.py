@@ -18,6 +18,7 @@ from dataset_core.sources.base import Source
 from dataset_core.stages.base import Stage
 from dataset_core.stages.bucketing import Bucket
 from dataset_core.stages.builtin import HashFilter, Select, Shuffle
+from dataset_core.stages.filling import FillNull
 from dataset_core.stages.functions import Filter, FlatMap, Map, MapBatches, is_class
 from dataset_core.stages.images import CHANNELS, DecodeImage, Framing
 from dataset_core.stages.packing import METHODS, Pack
@@ -49,6 +50,10 @@ class Pipeline:
         if not names:
             raise ValueError("select needs at least one column")
         return self._then(Select(names))
+
+    def fill_null(self, value: Any) -> "Pipeline":
+        """Puts `value` in each null, at any depth, whose type can hold it. `{column: value}` fills those columns."""
+        return self._then(FillNull.of(value))
 
     def map(self, function: Function, *, schema: Declared = None) -> "Pipeline":
         """Replaces each row, a dict, with `function(row)`. `schema` declares some columns' Arrow types."""
