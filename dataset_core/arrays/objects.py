@@ -36,17 +36,14 @@ def snapshot(value: Any, given: Container[int] = ()) -> Any:
     Its type stays. What the function was `given`, by id, is not its buffer. Objects of unknown types are not copied.
     """
     kind = type(value)
-    if kind is dict:
-        copied = value.copy()
-        for item in value.values():
-            if type(item) not in ATOMS:
-                for key, item in value.items():
-                    if type(item) not in ATOMS:
-                        copied[key] = snapshot(item, given)
-                break
-        return copied
     if kind is np.ndarray:
         return value if given and (id(value.base) in given or id(value) in given) else value.copy()
+    if kind is dict:
+        copied = value.copy()
+        for key, item in value.items():
+            if type(item) not in ATOMS:
+                copied[key] = snapshot(item, given)
+        return copied
     if kind is list or kind is tuple:
         # A list of token ids is judged by its ends, which saves a pass over them all.
         flat = not value or (value[0] is not None and type(value[0]) in ATOMS and type(value[-1]) is type(value[0]))

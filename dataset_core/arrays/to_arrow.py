@@ -63,19 +63,6 @@ def to_arrow(values: Any, name: str, hint: pa.DataType | None = None) -> pa.Arra
         ) from error
 
 
-def columns_of(rows: Sequence[Any]) -> dict[str, list[Any]]:
-    """Turns dicts for rows into lists for columns."""
-    if not all(issubclass(kind, Mapping) for kind in types_of(rows)):
-        odd = next(row for row in rows if not isinstance(row, Mapping))
-        raise SchemaError(f"a row must be a dict from column name to value, got {type(odd).__name__}")
-    names = list(rows[0])
-    with contextlib.suppress(KeyError):
-        if sum(map(len, rows)) == len(names) * len(rows):
-            return {name: list(map(operator.itemgetter(name), rows)) for name in names}
-    other = next(row for row in rows if set(row) != set(names))
-    raise SchemaError(f"every row must have the same keys, got {names} and {list(other)}")
-
-
 def make_batch(arrays: Mapping[str, pa.Array]) -> pa.RecordBatch:
     if not arrays or not all(isinstance(name, str) for name in arrays):
         raise SchemaError(f"there must be at least one column, each named by a string, got {list(arrays)}")
@@ -197,9 +184,21 @@ def _from_values(values: list[Any], place: _Place) -> pa.Array:
     if form is dict:
         return _from_dicts(values, place)
     if form is list:
+        if (numbers := _number_lists(values)) is not None:
+            return numbers
         items = _from_values(end_to_end(values), place.inside(in_list=True))
         return _lists(items, list(map(len, values)))
     return _from_scalars(values, form, place)
+
+
+def _number_lists(values: list[Any]) -> pa.Array | None:
+    """Arrow takes lists of Python's numbers in fewer passes, and changes none of them if it finds the first's type."""
+    kind = type(values[0][0]) if values[0] else None
+    if kind is int or kind is float:
+        with contextlib.suppress(*CONVERSION_ERRORS):
+            if (array := pa.array(values)).type == pa.list_(_SCALARS[kind]):
+                return array
+    return None
 
 
 def _form(kind: type) -> type:

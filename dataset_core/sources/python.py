@@ -11,8 +11,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from dataset_core.arrays.objects import is_plain, snapshot, to_pickles
-from dataset_core.arrays.to_arrow import OPEN, columns_of
+from dataset_core.arrays.collecting import Collector, RowError
+from dataset_core.arrays.objects import is_plain, to_pickles
+from dataset_core.arrays.to_arrow import OPEN
+from dataset_core.arrays.to_numpy import as_dicts
 from dataset_core.arrays.types import PickledType, is_settled
 from dataset_core.errors import SchemaError, SourceError
 from dataset_core.seeds import Owned, borrowed_globals, derive
@@ -22,7 +24,7 @@ from dataset_core.stages.base import BlockRun, Stage, reaches_row_function
 from dataset_core.stages.builtin import HashFilter
 from dataset_core.stages.functions import Map, Tool
 from dataset_core.stages.held import HELD
-from dataset_core.stages.own_generators import own_generators
+from dataset_core.stages.own_generators import survey
 from dataset_core.stages.results import Misfit, Results
 
 GROUP_ROWS = 64  # fixed, so that a generator's random draws do not depend on the size of blocks
@@ -109,14 +111,14 @@ class GeneratorSource(Source):
     def inspect(self) -> Listing:
         count = 1 if self.shards is None else len(self.shards)
         splits = [Split(self.shard_rows, f"shard {number}", number) for number in range(count)]
-        rows: list[dict[str, Any]] = []
-        schema = None
+        sample, schema = Collector(), None
         for split in splits:
             with contextlib.closing(self._runs(split, [GROUP_ROWS])) as groups:
-                for _, group in groups:
-                    rows += group
-                    schema = self._batch(rows, None, split, 0).schema
-                    if len(rows) >= PATIENCE_ROWS or (len(rows) >= 8 and all(map(is_settled, schema.types))):
+                for start, group in groups:
+                    with self._placed(split, range(start, start + len(group))):
+                        sample.extend(as_dicts(group.columns, list(group.columns.values())))
+                    schema = self._batch(sample, range(len(sample)), None, split, 0).schema
+                    if len(sample) >= PATIENCE_ROWS or (len(sample) >= 8 and all(map(is_settled, schema.types))):
                         return self._listing(schema, splits)
         if schema is None and not self.declared:
             raise SourceError("the generator yields no rows, so its columns are unknown. Pass schema=.")
@@ -127,11 +129,12 @@ class GeneratorSource(Source):
         sizes = [GROUP_ROWS, batch_rows - GROUP_ROWS] if batch_rows > GROUP_ROWS else [GROUP_ROWS]
         with contextlib.closing(self._runs(split, sizes)) as runs:
             for start, rows in runs:
+                every = range(len(rows))
                 try:
-                    batches: Iterable[pa.RecordBatch] = [self._batch(rows, schema, split, start)]
+                    batches: Iterable[pa.RecordBatch] = [self._batch(rows, every, schema, split, start)]
                 except SchemaError:  # let the groups before the one at fault through
-                    places = range(0, len(rows), GROUP_ROWS)
-                    batches = (self._batch(rows[at : at + GROUP_ROWS], schema, split, start + at) for at in places)
+                    groups = (every[at : at + GROUP_ROWS] for at in every[::GROUP_ROWS])
+                    batches = (self._batch(rows, group, schema, split, start) for group in groups)
                 yield from batches
 
     def _listing(self, schema: pa.Schema, splits: list[Split]) -> Listing:
@@ -140,44 +143,51 @@ class GeneratorSource(Source):
     def _items(self, number: int) -> Generator[Any, None, None]:
         yield from self.function() if self.shards is None else self.function(self.shards[number])
 
-    def _runs(self, split: Split, sizes: list[int]) -> Generator[tuple[int, list[dict[str, Any]]], None, None]:
+    def _runs(self, split: Split, sizes: list[int]) -> Generator[tuple[int, Collector], None, None]:
         """Runs of whole groups, of each of these sizes in turn, with their places in the shard."""
-        start, owned = 0, own_generators(self.function)
+        start, (owned, _) = 0, survey(self.function)
         with contextlib.closing(self._items(split.locator)) as items:
             for size in itertools.cycle(sizes):
-                rows: list[dict[str, Any]] = []
+                rows = Collector()
                 try:
                     self._draw(items, split, range(start, start + size, GROUP_ROWS), rows, owned)
                 except Exception as cause:
-                    if whole := len(rows) - len(rows) % GROUP_ROWS:
-                        yield start, rows[:whole]
                     place = f"row {start + len(rows)} of {split.file}"
+                    rows.cut(len(rows) - len(rows) % GROUP_ROWS)
+                    if rows:
+                        yield start, rows
+                    if isinstance(cause, RowError):
+                        raise SchemaError(f"{self.name} on {place}: {cause}") from None
                     raise BlockRun(split.file, place, skip_errors=False).blame(cause, self.name) from cause
                 if not rows:
                     return
                 yield start, rows
                 start += len(rows)
 
-    def _draw(
-        self, items: Iterator[Any], split: Split, groups: range, rows: list[dict[str, Any]], owned: Owned
-    ) -> None:
+    def _draw(self, items: Iterator[Any], split: Split, groups: range, rows: Collector, owned: Owned) -> None:
+        columns = self.columns
         with borrowed_globals(owned) as reseed:
             for start in groups:
                 reseed(derive("generator", split.locator, start))
-                made = map(_as_row, itertools.islice(items, GROUP_ROWS), itertools.repeat(self.columns))
-                rows.extend(map(snapshot, made))
+                rows.extend(itertools.islice(items, GROUP_ROWS), lambda item: _as_row(item, columns))
                 if len(rows) < start + GROUP_ROWS - groups.start:
                     break
 
-    def _batch(self, rows: list[dict[str, Any]], schema: pa.Schema | None, split: Split, start: int) -> pa.RecordBatch:
+    @contextlib.contextmanager
+    def _placed(self, split: Split, rows: range) -> Iterator[None]:
         try:
-            columns, results = columns_of(rows), Results(self.declared, schema)
-            kinds = results.kinds(columns).items()
-            return results.batch({name: self._column(columns[name], name, kind, results) for name, kind in kinds})
+            yield
         except SchemaError as error:
-            raise SchemaError(
-                f"{self.name} on rows {start} to {start + len(rows) - 1} of {split.file}: {error}"
-            ) from None
+            raise SchemaError(f"{self.name} on rows {rows[0]} to {rows[-1]} of {split.file}: {error}") from None
+
+    def _batch(
+        self, rows: Collector, some: range, schema: pa.Schema | None, split: Split, start: int
+    ) -> pa.RecordBatch:
+        with self._placed(split, range(start + some.start, start + some.stop)):
+            results, arrays = Results(self.declared, schema), {}
+            for name, kind in results.kinds(rows.columns).items():
+                arrays[name] = self._column(rows.columns[name][some.start : some.stop], name, kind, results)
+            return results.batch(arrays)
 
     def _column(self, values: list[Any], name: str, kind: pa.DataType | None, results: Results) -> "pa.Array | Misfit":
         if kind is None and self.keeps_objects and name not in self.keys and not is_plain(values, OPEN):

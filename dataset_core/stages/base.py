@@ -112,13 +112,16 @@ class StageRun:
     whole: bool = True  # False if a failure has cut the group short
     later: Sequence["Stage"] = ()  # the stages that follow it in this process
 
-    def draws(self, rows_made: Callable[[], int] = int) -> Iterator[tuple[range, int]]:
-        """The stretches of the rows in hand that each have a seed. They end early if the block stops."""
+    def draws(self, rows_made: Callable[[], int] = int, *, seeded: bool = True) -> Iterator[tuple[range, int]]:
+        """The stretches of the rows in hand that each have a seed. They end early if the block stops.
+
+        For a stage that draws nothing, they need not be `seeded` and are whole groups.
+        """
         block, origins, began = self.block, self.block.origins, time.perf_counter()
         if not block.group_rows:
             yield range(len(origins)), self.seed
             return
-        firsts = origins - origins % block.group_rows % block.draw_rows
+        firsts = origins - origins % block.group_rows % (block.draw_rows if seeded else block.group_rows)
         starts = np.flatnonzero(np.diff(firsts, prepend=-1))
         seeds = scramble((firsts[starts] + block.first_row).view(np.uint64) ^ np.uint64(self.seed))
         group = block.group_of(int(origins[0]))

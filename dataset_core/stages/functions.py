@@ -4,19 +4,22 @@ import abc
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Container, Iterable, Mapping
+import operator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from dataset_core.arrays import carried, picks
+from dataset_core.arrays.collecting import Collector, RowError
 from dataset_core.arrays.json_values import json_texts
 from dataset_core.arrays.libraries import as_columns
 from dataset_core.arrays.objects import in_row_form, is_plain, snapshot
-from dataset_core.arrays.to_arrow import OPEN, columns_of, end_to_end, types_of
+from dataset_core.arrays.to_arrow import OPEN, types_of
 from dataset_core.arrays.to_numpy import as_dicts
 from dataset_core.arrays.unreadable import UnreadableError, column_for_function, values_for_function
 from dataset_core.arrays.widening import is_number
@@ -24,12 +27,14 @@ from dataset_core.errors import SchemaError
 from dataset_core.seeds import Owned, borrowed_globals, new_generator
 from dataset_core.stages.base import Stage, StageRun, reaches_row_function
 from dataset_core.stages.held import HELD, HeldColumn, without_pickles
-from dataset_core.stages.own_generators import own_generators
+from dataset_core.stages.own_generators import survey
 from dataset_core.stages.results import Misfit, Results, is_unchanged, joined
 from dataset_core.stages.row_order import RowOrder
 
 Columns = dict[str, list[Any]]
-_SKIPPED: list[Any] = []  # stands for a skipped row's result: false, and no rows
+Rows = Iterator[dict[str, Any]]
+Function = Callable[[Any], Any]
+_CALLERS = (__name__, Collector.__module__)
 
 
 def is_class(function: object) -> bool:
@@ -49,10 +54,11 @@ class Tool(NamedTuple):
     function: Callable[..., Any]
     wants_rng: bool
     owned: Owned
+    may_draw: bool
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Tool":
-        return cls(function, _wants_rng(function), own_generators(function))
+        return cls(function, _wants_rng(function), *survey(function))
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,38 +113,55 @@ class _RowFunction(FunctionStage):
         return columns
 
     def call_rows(
-        self, columns: Columns, run: StageRun, finish: Callable[[Any, Any], Any], given: Container[int] = ()
-    ) -> list[Any]:
-        """`finish(result, given)` for each row, up to the one at which the block fails or stops."""
-        rows, results = as_dicts(columns, list(columns.values())), list[Any]()
-        made = counted = 0
-
-        def rows_made() -> int:
-            nonlocal made, counted
-            made, counted = made + (0 if self.never_adds else sum(map(len, results[counted:]))), len(results)
-            return made
-
+        self, columns: Columns, run: StageRun, call: Callable[[Rows, Function], None], made: Callable[[], int] = int
+    ) -> NDArray[np.bool_]:
+        """Has `call` apply the function to rows. Says which had a result, up to where the block failed or stopped."""
+        first, *others = columns.values()
+        ahead, good, done = iter(first), np.ones(len(first), bool), 0
+        rows = as_dicts(columns, [ahead, *others])
+        seeded = self.draws(run)
         with self.borrow(run) as reseed:
-            for stretch, seed in run.draws(rows_made):
-                function = self.bind(run, seed, reseed)
-                while len(results) < stretch.stop:
+            for stretch, seed in run.draws(made, seeded=seeded):
+                function = self.bind(run, seed, reseed) if seeded or not done else run.tool.function
+                while done < stretch.stop:
                     try:
-                        for row in itertools.islice(rows, stretch.stop - len(results)):
-                            results.append(finish(function(row), given))
-                    except UnreadableError:
+                        call(itertools.islice(rows, stretch.stop - done), function)
+                        done = stretch.stop
+                    except (UnreadableError, RowError):
                         raise
                     except Exception as cause:
-                        if not run.block.reject(run.block.blame(cause, self.label, len(results)), len(results)):
-                            return results
-                        results.append(_SKIPPED)
-        return results
+                        done = len(first) - operator.length_hint(ahead)
+                        if not run.block.reject(run.block.blame(_from_user(cause), self.label, done - 1), done - 1):
+                            return good[: done - 1]
+                        good[done - 1] = False
+        return good[:done]
+
+    def draws(self, run: StageRun) -> bool:
+        """Whether anything in the function, or in the objects that it is given, might draw a number."""
+        return bool(run.tool.wants_rng or run.tool.may_draw or run.block.held)
+
+
+def _from_user(error: Exception) -> Exception:
+    """Leaves out the frames between the one that caught it and the user's function."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_next.tb_frame.f_globals.get("__name__") in _CALLERS:
+        frames = frames.tb_next
+    return error.with_traceback(frames)
+
+
+def _survivors(good: NDArray[np.bool_], counts: list[int] | list[bool], run: StageRun) -> NDArray[np.int64]:
+    """Records how many rows came of each, given those of the `good` ones."""
+    every = np.zeros(len(good), np.int64)
+    every[good] = np.fromiter(counts, np.int64, len(counts))
+    run.block.note_survivors(every)
+    return every
 
 
 class _RowMaker(_RowFunction):
     """Calls the function on each row and builds a batch of the rows that come back."""
 
     @abc.abstractmethod
-    def outputs(self, columns: Columns, run: StageRun, given: Container[int]) -> list[Any]: ...
+    def outputs(self, columns: Columns, run: StageRun, given: Container[int]) -> Columns: ...
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
         inputs = before = self.inputs(batch, run)
@@ -146,9 +169,9 @@ class _RowMaker(_RowFunction):
         if run.schema is None:  # what is passed along is told by its identity, and the function may change dicts
             given.update(carried.array_ids(inputs))
             before = {name: [snapshot(value, given) for value in values] for name, values in inputs.items()}
-        if not (outputs := self.outputs(inputs, run, given)):
+        if not (columns := self.outputs(inputs, run, given)):
             return None
-        columns, results = columns_of(outputs), Results(self.declared, run.schema)
+        results = Results(self.declared, run.schema)
         sources, arrays = dict(zip(batch.schema.names, batch.columns, strict=True)), {}
         for name, kind in results.kinds(columns).items():
             values, source = columns[name], sources.get(name)
@@ -206,33 +229,31 @@ class Map(_RowMaker):
     def keeps_count(self) -> bool:
         return True
 
-    def outputs(self, columns: Columns, run: StageRun, given: Container[int]) -> list[Any]:
-        skipped = len(run.block.skipped)
-        results = self.call_rows(columns, run, snapshot, given)
-        if len(run.block.skipped) == skipped:
-            return results
-        kept = [result is not _SKIPPED for result in results]
-        run.block.note_survivors(np.array(kept))
-        return list(itertools.compress(results, kept))
+    def outputs(self, columns: Columns, run: StageRun, given: Container[int]) -> Columns:
+        made = Collector(given)
+        if not (good := self.call_rows(columns, run, made.extend)).all():
+            run.block.note_survivors(good)
+        return made.columns
 
 
 class FlatMap(_RowMaker):
     kind = "flat_map"
     never_adds = False
 
-    def outputs(self, columns: Columns, run: StageRun, given: Container[int]) -> list[Any]:
+    def outputs(self, columns: Columns, run: StageRun, given: Container[int]) -> Columns:
         # A generator may change even its input between two rows.
-        results = self.call_rows(columns, run, _snapshots, given if run.schema is None else ())
-        run.block.note_survivors(np.array(list(map(len, results))))
-        return end_to_end(results)
+        made, ends = Collector(given if run.schema is None else ()), [0]
 
+        def call(rows: Rows, function: Function) -> None:
+            try:
+                for row in rows:
+                    made.extend(function(row))
+                    ends.append(len(made))
+            finally:
+                made.cut(ends[-1])
 
-def _snapshots(rows: Iterable[Any], given: Container[int]) -> list[Any]:
-    return [snapshot(row, given) for row in rows]
-
-
-def _truth(result: Any, given: Container[int]) -> bool:
-    return bool(result)
+        _survivors(self.call_rows(columns, run, call, made.__len__), np.diff(ends).tolist(), run)
+        return made.columns
 
 
 class Filter(_RowFunction):
@@ -243,9 +264,13 @@ class Filter(_RowFunction):
         return without_pickles(schema)
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch:
-        results = self.call_rows(self.inputs(batch, run), run, _truth)
-        keep = np.fromiter(map(bool, results), bool, len(results))
-        run.block.note_survivors(keep)
+        verdicts: list[bool] = []
+
+        def call(rows: Rows, function: Function) -> None:
+            for row in rows:
+                verdicts.append(not not function(row))  # noqa: SIM208 (twice as quick as `bool`)
+
+        keep = _survivors(self.call_rows(self.inputs(batch, run), run, call), verdicts, run)
         return picks.take(batch, np.flatnonzero(keep))
 
 

@@ -1,13 +1,15 @@
-"""Finding the random generators that a function owns."""
+"""Finding the random generators that a function owns, and whether it could draw at all."""
 
 import collections
 import contextlib
+import dis
 import functools
 import itertools
 import logging
+import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,29 +18,78 @@ from dataset_core.code_digest import global_names, is_own_file
 from dataset_core.seeds import Owned, derive, is_generator, is_global
 
 MOST_ITEMS = 1024  # of one list or dict. A longer one is data.
+_IMMUTABLE_TYPE = 1 << 8
 MOST_OBJECTS = 100_000
-_LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, types.ModuleType, logging.Logger)
+_DATA = (str, bytes, int, float, type(None), np.generic, np.dtype, np.ufunc, re.Pattern)
+_CLOSED = (np.ndarray, types.ModuleType, logging.Logger)
+_FOLLOWED = (types.MethodType, staticmethod, classmethod, property, functools.partial, types.GetSetDescriptorType)
+#: Modules that draw nothing, unless by one of these names.
+_QUIET = {"builtins", "collections", "collections.abc", "datetime", "decimal", "json", "math", "numpy", "re", "string"}
+_LOUD = {"random", "matlib", "eval", "exec", "getattr", "globals", "vars", "__import__", "__dict__", "__builtins__"}
 
 Parts = Iterator[tuple[Any, Any]]
 
 
-def own_generators(function: object) -> Owned:
-    """Those that it reaches by attributes, items and variables, each under a hash of the way there."""
+def survey(function: object) -> tuple[Owned, bool]:
+    """The generators that it reaches by attributes, items and variables, each under a hash of the way there.
+
+    Also whether it might draw from any generator: false only if all that it reaches is known not to.
+    """
     called = getattr(function, "func", function)
     package = str(getattr(called, "__module__", "")).partition(".")[0]
-    found: Owned = {}
+    found, may_draw = Owned(), False
     seen, todo = {id(function): function}, collections.deque[tuple[tuple[Any, ...], Any]]([((), function)])
     while todo:
         path, value = todo.popleft()
+        may_draw = may_draw or len(seen) >= MOST_OBJECTS or not _is_quiet(value, package)
         if is_generator(value):
-            if not is_global(value):
-                found[derive(*path)] = value
-            continue
-        for name, part in _parts(value, package) if len(seen) < MOST_OBJECTS else ():
-            if not issubclass(type(part), _LEAVES) and id(part) not in seen:
-                seen[id(part)] = part
-                todo.append(((*path, name), part))
-    return found
+            found |= {} if is_global(value) else {derive(*path): value}
+        elif len(seen) < MOST_OBJECTS and not issubclass(type(value), _CLOSED):
+            for name, part in _parts(value, package):
+                if type(part) not in _DATA and id(part) not in seen:
+                    seen[id(part)] = part
+                    todo.append(((*path, name), part))
+    return found, may_draw
+
+
+def _is_quiet(value: Any, package: str) -> bool:
+    """Whether the value itself, apart from its `_parts`, surely draws nothing."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        code, own = value.__code__, _is_own(value.__globals__, package)
+        return not (_imports(code) or _LOUD & global_names(code)) if own else value.__module__ in _QUIET
+    if kind in (dict, list, tuple):
+        return len(value) <= MOST_ITEMS or _is_data(value.values() if kind is dict else value)
+    if kind in (set, frozenset):
+        return _is_data(value)
+    if kind is types.ModuleType:
+        return value.__name__ in _QUIET
+    if kind is types.BuiltinFunctionType:
+        return value.__module__ in _QUIET and value.__name__ not in _LOUD
+    if kind is np.ndarray:
+        return not value.dtype.hasobject
+    if issubclass(kind, type):
+        return value.__module__ in _QUIET or _is_own_class(value, package)
+    if kind in _FOLLOWED or issubclass(kind, _DATA):
+        return True
+    return (
+        all(base is object or _is_own_class(base, package) for base in kind.__mro__) and kind.__module__ != "builtins"
+    )
+
+
+def _is_data(items: Iterable[Any]) -> bool:
+    return set(map(type, items)) <= {*_DATA, bool}
+
+
+def _imports(code: types.CodeType) -> bool:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return dis.opmap["IMPORT_NAME"] in code.co_code[::2] or any(map(_imports, inner))
+
+
+def _is_own_class(kind: type, package: str) -> bool:
+    """One that came by value may have no module here. One that is compiled has no code to follow."""
+    module = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+    return not kind.__flags__ & _IMMUTABLE_TYPE and _is_own(module, package)
 
 
 def _parts(value: Any, package: str) -> Parts:
@@ -46,7 +97,7 @@ def _parts(value: Any, package: str) -> Parts:
     if kind is types.FunctionType:
         yield from _variables(value, package)
     elif issubclass(kind, type):
-        own = _is_own(getattr(sys.modules.get(value.__module__), "__dict__", {}), package)
+        own = _is_own_class(value, package)
         yield from ((name, part) for name, part in sorted(vars(value).items()) if own or is_generator(part))
         yield from enumerate(value.__bases__)
     elif kind in (types.MethodType, types.BuiltinMethodType, staticmethod, classmethod, property):
