@@ -176,7 +176,7 @@ def _from_values(values: list[Any], place: _Place) -> pa.Array:
         return _by_sort(values, list(map(forms.__getitem__, map(type, values))), place)
     form = next(iter(forms.values()))
     if form is np.ndarray:
-        return _from_arrays(values if forms.keys() == {np.ndarray} else list(map(as_array, values)), place)
+        return _from_arrays(values if forms.keys() == {np.ndarray} else list(map(_row_array, values)), place)
     if form in (dict, list) and pa.types.is_map(hint):
         return _from_pairs(
             list(map(list, map(operator.methodcaller("items"), values))) if form is dict else values, hint
@@ -207,6 +207,13 @@ def _form(kind: type) -> type:
     if issubclass(kind, Mapping):
         return dict
     return list if issubclass(kind, list | tuple | range) else np.ndarray if is_array_type(kind) else kind
+
+
+def _row_array(value: Any) -> NDArray[Any]:
+    array = as_array(value)
+    if type(array) is not np.ndarray and np.ma.is_masked(array):
+        return np.where(np.ma.getmaskarray(array), np.array(None), np.ma.getdata(array))
+    return np.asarray(array)
 
 
 def _empty_as_array(value: Any) -> Any:
@@ -299,20 +306,28 @@ def _from_arrays(arrays: list[NDArray[Any]], place: _Place) -> pa.Array:
         return _by_sort(arrays, [a.dtype if a.size else filled[0].dtype for a in arrays], place)
     ragged = is_ragged(hint) or isinstance(hint, RaggedTensorType) or (place.in_list and hint == OPEN)
     if len(distinct) == 1 and not (ragged and shapes[0]):
-        return _dense(np.array(arrays) if arrays[0].dtype != object else np.stack(arrays), place)
+        return _dense(_elements(arrays).reshape(len(arrays), *shapes[0]), place)
     ranks = {len(shape) for shape in distinct if 0 not in shape}
     if len(ranks) > 1 or ranks == {0}:
         raise ValueError(f"its arrays have {' and '.join(map(str, sorted(set(map(len, distinct)))))} dimensions")
     (rank,), tails = ranks, {shape[1:] for shape in distinct if 0 not in shape}
     tail = next(iter(tails)) if len(tails) == 1 else (0,) * (rank - 1)
     if rank == 1 or (is_ragged(hint) and len(tails) == 1):
-        items = _dense(np.concatenate(filled), place.inside(in_list=True))
+        items = _dense(_elements(filled).reshape(-1, *tail), place.inside(in_list=True))
         return _lists(
             items, list(map({shape: 0 if 0 in shape else shape[0] for shape in distinct}.__getitem__, shapes))
         )
-    flat = _dense(np.concatenate(filled, axis=None), place.leaf(in_list=True))
+    flat = _dense(_elements(filled), place.leaf(in_list=True))
     fitted = {shape: shape if len(shape) == rank else (0, *tail) for shape in distinct}
     return ragged_tensors(flat, np.array(list(map(fitted.__getitem__, shapes)), np.int64))
+
+
+def _elements(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    """Of arrays of one dtype, end to end. Joining their bytes is several times quicker, where they lie in order."""
+    if arrays[0].dtype.kind in "biuf":
+        with contextlib.suppress(TypeError):
+            return np.frombuffer(bytearray().join(arrays), arrays[0].dtype)  # type: ignore[arg-type]
+    return np.concatenate(arrays, axis=None)
 
 
 def _from_empty_arrays(arrays: list[NDArray[Any]], shapes: list[tuple[int, ...]], place: _Place) -> pa.Array:

@@ -122,8 +122,9 @@ class StageRun:
             yield range(len(origins)), self.seed
             return
         firsts = origins - origins % block.group_rows % (block.draw_rows if seeded else block.group_rows)
-        starts = np.flatnonzero(np.diff(firsts, prepend=-1))
-        seeds = scramble((firsts[starts] + block.first_row).view(np.uint64) ^ np.uint64(self.seed))
+        starts = np.concatenate(([0], (firsts[1:] != firsts[:-1]).nonzero()[0] + 1))
+        seeds = (firsts[starts] + block.first_row).view(np.uint64) ^ np.uint64(self.seed)
+        seeds = scramble(seeds) if seeded else seeds
         group = block.group_of(int(origins[0]))
         stretches = itertools.starmap(range, itertools.pairwise([*starts.tolist(), len(origins)]))
         for rows, first, seed in zip(stretches, firsts[starts].tolist(), seeds.tolist(), strict=True):
