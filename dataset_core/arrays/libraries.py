@@ -22,7 +22,8 @@ def is_array_type(kind: type) -> bool:
 
 def as_array(value: Any) -> NDArray[Any]:
     if not is_instance(value, "torch", "Tensor"):
-        return np.asanyarray(value)
+        array: NDArray[Any] = np.asanyarray(value)
+        return array
     torch = sys.modules["torch"]
     if value.dtype == torch.bfloat16:
         bits: NDArray[Any] = as_array(value.detach().view(torch.int16)).view(numpy_dtype(BFloat16Type()))
