@@ -36,7 +36,8 @@ def as_arrow(column: Any) -> Any:
     if is_instance(column, "pandas", "Series"):
         if not isinstance(column.dtype, np.dtype):
             return pa.array(column)
-        return np.where(column.isna(), np.array(None), column.to_numpy()) if column.dtype == object else column
+        values = column.to_numpy()
+        return np.where(column.isna(), np.array(None), values) if column.dtype == object else values
     return pa.chunked_array(column) if is_instance(column, "polars", "Series") else column
 
 
@@ -45,7 +46,7 @@ def as_columns(table: Any) -> Mapping[str, Any]:
     if isinstance(table, Mapping):
         return table
     if is_instance(table, "pandas", "DataFrame"):
-        pairs = list(table.items())
+        pairs = [(name, as_arrow(column)) for name, column in table.items()]
     elif hasattr(table, "__arrow_c_stream__") and hasattr(table, "columns"):
         table = table if isinstance(table, pa.RecordBatch | pa.Table) else pa.table(table)
         pairs = list(zip(table.schema.names, table.columns, strict=True))

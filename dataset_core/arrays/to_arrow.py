@@ -300,7 +300,8 @@ def _from_arrays(arrays: list[NDArray[Any]], place: _Place) -> pa.Array:
         return _from_empty_arrays(arrays, shapes, place)
     dtypes = set(map(operator.attrgetter("dtype"), filled))
     # An array with None for one of its rows has fewer dimensions than the others.
-    if np.dtype(object) in dtypes and () not in distinct and (is_list(hint) or len(set(map(len, distinct))) > 1):
+    holed = np.dtype(object) in dtypes and (is_list(hint) or len(set(map(len, distinct))) > 1)
+    if () not in distinct and (holed or (is_ragged(hint) and is_ragged(hint.value_type))):
         return _lists(_from_values(end_to_end(arrays), place.inside(in_list=True)), list(map(len, arrays)))
     if len(dtypes) > 1 and any(dtype.kind not in "SU" for dtype in dtypes):
         return _by_sort(arrays, [a.dtype if a.size else filled[0].dtype for a in arrays], place)

@@ -108,6 +108,11 @@ def test_no_rows_may_have_no_columns(nothing):
     assert column(kept, "id").to_pylist() == list(range(48, 64))
 
 
+def test_arrays_of_several_shapes_may_be_declared_as_lists():
+    lists = dc.range(3).map(lambda row: {"x": np.ones((2, row["id"] + 1))}, schema={"x": pa.list_(pa.list_(pa.int8()))})
+    assert column(lists).to_pylist() == [[[1] * (n + 1)] * 2 for n in range(3)]
+
+
 def test_the_calls_of_a_sample_need_not_agree():
     halves = dc.range(40).map_batches(lambda b: {"x": [n / 2 if n else None for n in b["id"].tolist()]}, batch_size=1)
     assert column(halves).to_pylist() == [None, *(n / 2 for n in range(1, 40))]

@@ -103,6 +103,9 @@ def test_a_data_frame_keeps_its_nulls_and_zones():
     ).set_index(pd.Index([7, 3]))
     (batch,) = dc.range(1).map_batches(lambda b: frame).batch(2).iterate(batch_format="arrow")
     assert batch.to_pylist() == pa.Table.from_pandas(frame, preserve_index=False).to_pylist()
+    zoned = pa.record_batch({"time": pa.array([1, None], pa.timestamp("ms", "Asia/Tokyo"))})
+    (batch,) = dc.from_arrow(zoned).map_batches(lambda b: pd.DataFrame(b)).batch(2).iterate(batch_format="arrow")
+    assert batch == zoned
 
 
 def test_hugging_face_arrays(tmp_path, service):
