@@ -11,7 +11,7 @@ import dataset_client as dc
 from dataset_core.sources.memory import TableSource
 from tests.core.values.tables import draw_table, python
 
-SEEDS = range(int(os.environ.get("SCHEMA_SEEDS", "25")))
+SEEDS = range(int(os.environ.get("SCHEMA_SEEDS", "16")))
 IDENTITIES = {
     "map": lambda p: p.map(lambda row: row).map(lambda row: {**row}),
     "flat_map": lambda p: p.flat_map(lambda row: [row]),

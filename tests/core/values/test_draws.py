@@ -90,12 +90,11 @@ def test_only_a_function_that_cannot_draw_goes_unseeded():
 
 
 def test_executors_hash_alike(monkeypatch):
-    program = "import dataset_client as dc; print(*{r['h'] for r in dc.distribute(dc.range(9).map(lambda r: {'h': hash('a')}))})"
     monkeypatch.setenv("DATASET_SERVICE_PROCESSES", "1")
-    monkeypatch.delenv("DATASET_SERVICE_DISPATCHER", raising=False)
     monkeypatch.setenv("PYTHONHASHSEED", "7")
-    served = subprocess.check_output([sys.executable, "-c", program])
-    assert served == subprocess.check_output([sys.executable, "-c", "print(hash('a'))"], env={"PYTHONHASHSEED": "0"})
+    served = {row["hash"] for row in dc.distribute(dc.range(9).map(lambda row: {"hash": hash("a")}))}
+    expected = subprocess.check_output([sys.executable, "-c", "print(hash('a'))"], env={"PYTHONHASHSEED": "0"})
+    assert served == {int(expected)}
 
 
 N = 128
