@@ -11,6 +11,7 @@ from typing import Any
 
 from dataset_client.registration import distribute
 from dataset_core import checks, settings
+from dataset_core.errors import redact
 from dataset_core.pipeline import readers
 from dataset_core.pipeline.building import Pipeline
 from dataset_core.sources import files, streams
@@ -83,7 +84,9 @@ def _format_of(paths: list[str]) -> str:
         found = {told(name) for name in names} - {None}
         found = found - {"csv", "json", "text"} or found  # those lie beside other formats as notes
     if len(found) != 1:
-        raise ValueError(f"the names in {paths[0]} do not tell one format. Pass --format {'|'.join(_SUFFIXES)}")
+        raise ValueError(
+            f"the names in {redact(paths[0], whole_queries=True)} do not tell one format. Pass --format {'|'.join(_SUFFIXES)}"
+        )
     return str(found.pop())
 
 

@@ -9,6 +9,7 @@ from types import ModuleType
 
 from dataset_client.snapshots import save
 from dataset_core import settings
+from dataset_core.errors import redact
 from dataset_core.pipeline.building import Pipeline
 from dataset_core.snapshots.formats import FORMATS
 
@@ -37,7 +38,7 @@ def run(flags: argparse.Namespace) -> None:
         progress=not flags.quiet,
         tls=settings.tls_of(flags),
     )
-    print(f"{flags.path} holds {rows:,} rows")
+    print(f"{redact(str(flags.path), whole_queries=True)} holds {rows:,} rows")
 
 
 def _pipeline(reference: str) -> Pipeline:

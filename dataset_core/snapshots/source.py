@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from dataset_core.arrays.types import plain_schema
 from dataset_core.errors import SchemaError, SourceError
 from dataset_core.limits import MIB
 from dataset_core.seeds import derive
@@ -41,7 +42,7 @@ class SnapshotSource(Source):
 
     def inspect(self) -> Listing:
         folder, manifest = self.folder, self._manifest()
-        parts, schema = manifest.parts or [], manifest.arrow_schema
+        parts, schema = manifest.parts or [], plain_schema(manifest.arrow_schema)
         found, file_format = _whole_files(folder, parts), manifest.recipe["format"]
         if unknown := set(self.columns or ()) - set(schema.names):
             raise SchemaError(f"the snapshot at {folder} has no column {min(unknown)!r}; it has {schema.names}")
