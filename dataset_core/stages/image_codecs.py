@@ -47,12 +47,21 @@ def decode(data: bytes | None, mode: str, frame: Frame, flip: bool, out: Pixels 
     if pixels.shape == out.shape:
         out[...] = pixels
     else:
-        # Linear interpolation is several times faster than averaging, but aliases once it skips many pixels.
-        far = pixels.shape[0] / out.shape[0] + pixels.shape[1] / out.shape[1] > 4.5
-        cv2.resize(pixels, out.shape[1::-1], out, interpolation=cv2.INTER_AREA if far else cv2.INTER_LINEAR)
+        _resize(pixels, out)
     if flip:
         cv2.flip(out, 1, out)
     return out
+
+
+def _resize(pixels: Pixels, out: Pixels) -> None:
+    """Linear interpolation is several times faster than averaging, but aliases once it skips many pixels."""
+    height, width = out.shape[:2]
+    less, more = sorted((pixels.shape[0] / height, pixels.shape[1] / width))
+    far = less + more > 4.5 or more > 2 * max(1, less)
+    if far and less < 1:  # OpenCV averages only if neither side grows
+        shrunk = min(width, pixels.shape[1]), min(height, pixels.shape[0])
+        pixels, far = cv2.resize(pixels, shrunk, interpolation=cv2.INTER_AREA), False
+    cv2.resize(pixels, (width, height), out, interpolation=cv2.INTER_AREA if far else cv2.INTER_LINEAR)
 
 
 def _plain_jpeg(data: bytes) -> _Header | None:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import numbers
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -88,6 +89,25 @@ def _interval(name: str, value: Any, most: float) -> tuple[float, float]:
     return float(value[0]), float(value[1])
 
 
+def _has_paths(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_struct(kind) and "path" in kind.names)
+
+
+def _from_path(image: pa.Scalar) -> bytes | None:
+    """Hugging Face stores an image that is a local file as its path alone."""
+    if not (image.is_valid and _has_paths(image.type) and (path := image["path"].as_py())):
+        return None
+    if not os.path.isabs(path):
+        raise ValueError(
+            f"it holds no bytes, only the path {path!r}, which is not an absolute one on a disk. Put the file's bytes "
+            "in the column with a `map` first"
+        )
+    if not os.path.isfile(path):
+        raise ValueError(f"it holds no bytes, only the path {path!r}, and this worker has no such file")
+    with open(path, "rb") as file:
+        return file.read()
+
+
 @dataclass(frozen=True, eq=False)
 class DecodeImage(Stage):
     block_rows = range(1, 1024)
@@ -123,7 +143,8 @@ class DecodeImage(Stage):
     def output_schema(self, schema: pa.Schema) -> pa.Schema:
         kind = self.column(schema, self.source).type
         inner = kind.field("bytes").type if pa.types.is_struct(kind) and "bytes" in kind.names else kind
-        if inner not in (pa.binary(), pa.large_binary()) and not pa.types.is_fixed_size_binary(inner):
+        by_path = pa.types.is_null(inner) and _has_paths(kind)
+        if not (inner in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(inner) or by_path):
             raise SchemaError(f"decode_image: column {self.source!r} is {kind}, and must hold the bytes of image files")
         if self.target != self.source and self.target in schema.names:
             raise SchemaError(f"decode_image: the column {self.target!r} exists already; pass another name as to=")
@@ -133,7 +154,7 @@ class DecodeImage(Stage):
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
         schema, size = run.schema or self.output_schema(batch.schema), self.framing.size
-        files = batch[self.source]
+        files = column = batch[self.source]
         files = files.flatten()[files.type.get_field_index("bytes")] if pa.types.is_struct(files.type) else files
         images: Any = [None] * len(batch)
         if size:  # Arrow's pool reuses its pages, which fresh NumPy memory would not
@@ -145,7 +166,9 @@ class DecodeImage(Stage):
         flips = (self.flip & (draws[:, 0] < 0.5)).tolist()
         for row, (file, frame, flip) in enumerate(zip(files, self.framing.boxes(draws), flips, strict=True)):
             try:
-                pixels = run.tool(file.as_py(), self.mode, frame, flip, images[count] if size else None)
+                pixels = run.tool(
+                    file.as_py() or _from_path(column[row]), self.mode, frame, flip, images[count] if size else None
+                )
             except Exception as cause:
                 if run.block.reject(self._unreadable(batch, row, cause, run), row):
                     continue
