@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from dataset_core.arrays import picks
 from dataset_core.errors import DataServiceError, SourceError
+from dataset_core.sources import schemas
+from dataset_core.sources.bad_records import BadRecords
 from dataset_core.sources.base import IndexedSource, Source, Split
 from dataset_core.sources.files import retry_transient
 
@@ -19,6 +21,9 @@ class Read:
     batch: pa.RecordBatch
     last: bool
     failure: DataServiceError | None = None  # follows the rows of `batch`
+    skipped: int = 0  # records that do not parse, and are not in `batch`
+    first_skipped: DataServiceError | None = None
+    skipped_rows: tuple[int, ...] = ()  # their places in the split
 
 
 def no_rows(schema: pa.Schema) -> pa.RecordBatch:
@@ -32,6 +37,8 @@ def reading(name: str, row: int) -> Iterator[None]:
         yield
     except DataServiceError:
         raise
+    except BadRecords as bad:
+        raise bad.error from None
     except Exception as error:
         raise SourceError(f"cannot read {name} at row {row}: {type(error).__name__}: {error}") from error
 
@@ -46,40 +53,76 @@ def take_rows(source: IndexedSource, rows: range | NDArray[np.int64], schema: pa
 
 def decoded(source: Source, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema) -> pa.RecordBatch:
     """What a source has read from this row of a split on, with the dataset's columns and types."""
-    name = split.label or source.name
-    with reading(name, split.first_row + row):
-        batch = source.decode(batch, split, row, schema)
-        if batch.schema.equals(schema):
-            return batch
-        columns = []
-        for field in schema:
+    with reading(split.label or source.name, split.first_row + row):
+        return _decoded(source, batch, split, row, schema)
+
+
+def _decoded(source: Source, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema) -> pa.RecordBatch:
+    batch = source.decode(batch, split, row, schema)
+    if batch.schema.equals(schema):
+        return batch
+    columns = []
+    for field in schema:
+        try:
+            columns.append(schemas.cast(batch[field.name], field.type))
+        except (KeyError, pa.ArrowException) as error:
+            raise SourceError(
+                f"column {field.name!r} of {split.label or source.name} does not fit the dataset's type "
+                f"{field.type}: {error}"
+            ) from error
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def decoded_parts(
+    source: Source, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema
+) -> Iterator[pa.RecordBatch | DataServiceError]:
+    """As `decoded`, in parts, with an error in place of each record that does not parse."""
+    todo: list[range | DataServiceError] = [range(len(batch))]
+    while todo:
+        if not isinstance(rows := todo.pop(), range):
+            yield rows
+            continue
+        with reading(split.label or source.name, split.first_row + row + rows.start):
             try:
-                columns.append(batch[field.name].cast(field.type))
-            except (KeyError, pa.ArrowException) as error:
-                raise SourceError(
-                    f"column {field.name!r} of {name} does not fit the dataset's type {field.type}: {error}"
-                ) from error
-        return pa.RecordBatch.from_arrays(columns, schema=schema)
+                part = _decoded(source, picks.cut(batch, rows), split, row + rows.start, schema)
+            except BadRecords as bad:
+                for at in reversed(bad.rows):
+                    todo += filter(None, [rows[at + 1 :], bad.error])
+                    rows = rows[:at]
+                todo += [rows] if rows else []
+                continue
+        yield part
 
 
 class SplitReader:
     """Goes forward through one split. After a transient error it opens the split again and catches up."""
 
-    def __init__(self, source: Source, split: Split, schema: pa.Schema, batch_rows: int) -> None:
+    def __init__(
+        self, source: Source, split: Split, schema: pa.Schema, batch_rows: int, *, skip_errors: bool = False
+    ) -> None:
         self._source, self._split, self._schema, self._batch_rows = source, split, schema, batch_rows
+        self._skip_errors = skip_errors
         self._batches: Generator[pa.RecordBatch, None, None] | None = None
         self._ahead: pa.RecordBatch | None = None  # starts at `row`
         self.row = 0
 
     def read(self, start: int, stop: int) -> Read:
+        """`start` and `stop` count records, those that do not parse among them."""
         parts, last, failure = [], False, None
+        skipped: dict[int, DataServiceError] = {}
         try:
             while self.row < stop and (batch := self._peek()) is not None:
                 used = min(len(batch), stop - self.row)
                 if self.row + used > start:
-                    unwanted = max(0, start - self.row)
-                    wanted = batch.slice(unwanted, used - unwanted)
-                    parts.append(decoded(self._source, wanted, self._split, self.row + unwanted, self._schema))
+                    at = max(start, self.row)
+                    for part in self._decode(batch[at - self.row : used], at):
+                        if not isinstance(part, DataServiceError):
+                            parts.append(part)
+                            at += len(part)
+                        elif self._skip_errors:
+                            skipped[at], at = part, at + 1
+                        else:
+                            raise part
                 self._ahead = batch.slice(used) if used < len(batch) else None
                 self.row += used
             if not self._source.counted:
@@ -89,7 +132,7 @@ class SplitReader:
         except DataServiceError as error:
             failure = error
         batch = pa.concat_batches(parts) if len(parts) > 1 else parts[0] if parts else no_rows(self._schema)
-        return Read(batch, last, failure)
+        return Read(batch, last, failure, len(skipped), next(iter(skipped.values()), None), tuple(skipped))
 
     def close(self) -> None:
         if self._batches is not None:
@@ -99,6 +142,9 @@ class SplitReader:
     @property
     def _name(self) -> str:
         return self._split.label or self._source.name
+
+    def _decode(self, records: pa.RecordBatch, row: int) -> Iterator[pa.RecordBatch | DataServiceError]:
+        return decoded_parts(self._source, records, self._split, row, self._schema)
 
     def _peek(self) -> pa.RecordBatch | None:
         if self._ahead is None:

@@ -19,7 +19,7 @@ from dataset_core.arrays.to_arrow import make_batch, to_arrow
 from dataset_core.arrays.types import plain_schema
 from dataset_core.code_digest import code_digest
 from dataset_core.pipeline.building import Declared, Pipeline, _declared
-from dataset_core.sources import python, streams
+from dataset_core.sources import python, schemas, streams
 from dataset_core.sources.base import IndexedSource, Listing, Source, Split
 from dataset_core.sources.files import FileSet, PathArg
 from dataset_core.sources.memory import RangeSource, TableSource
@@ -86,9 +86,11 @@ def read_csv(
     schema: Declared = None,
     delimiter: str | None = None,
     names: Names = None,
+    header: bool | None = None,
     skip_rows: int = 0,
     quote: str | None = '"',
     escape: str | None = None,
+    skip_spaces: bool = False,
     null_values: Iterable[str] | None = None,
     decimal: str = ".",
     thousands: str | None = None,
@@ -96,7 +98,10 @@ def read_csv(
     compression: str | None = "infer",
     filesystem: Any = None,
 ) -> Pipeline:
-    """Reads CSV or TSV. `schema` declares some columns' types; `names` is for files without a header."""
+    """Reads CSV or TSV. `schema` declares some columns' types; `names` is for files without a header.
+
+    A first row that looks like data is refused, unless `header=True` says that it is the header.
+    """
     from dataset_core.sources.csv_text import CsvSource
     from dataset_core.sources.csv_values import NULL_VALUES, Notation
 
@@ -104,6 +109,11 @@ def read_csv(
     for name, mark in marks.items():
         if mark is not None and (len(checks.text(name, mark)) > 1 or not mark.isascii() or mark in "\r\n"):
             raise ValueError(f"{name} must be one ASCII character, not a line end, got {mark!r}")
+    if header not in (None, names is None):
+        raise ValueError(
+            "pass header=True for a file with a header, or names=[...] for one without. To replace a header, pass "
+            f"names=[...] and skip_rows=1. Got header={header!r} and names={names!r}"
+        )
     if decimal == thousands:
         raise ValueError(f"decimal and thousands must differ, got {decimal!r} for both")
     nulls = tuple([null_values] if isinstance(null_values, str) else null_values or ())
@@ -119,6 +129,8 @@ def read_csv(
             _names("names", names),
             checks.integer("skip_rows", skip_rows),
             Notation(NULL_VALUES if null_values is None else ("", *nulls), decimal, thousands),
+            bool(header),
+            bool(skip_spaces),
         )
     )
 
@@ -132,7 +144,10 @@ def read_json(
     compression: str | None = "infer",
     filesystem: Any = None,
 ) -> Pipeline:
-    """Reads JSON Lines. A key that a row lacks is null; `schema` declares some columns' types."""
+    """Reads JSON Lines, or one array of objects. A key that a row lacks is null; `schema` declares some columns' types.
+
+    Row functions get what `json.loads` gives, whatever the first rows showed. Irregular columns are `pa.json_()`.
+    """
     from dataset_core.sources.json_lines import JsonSource
 
     options = _stream_options(compression, columns, schema, encoding)
@@ -172,15 +187,21 @@ def read_webdataset(
     columns: Names = None,
     *,
     schema: Declared = None,
+    split_at: str | None = None,
     compression: str | None = "infer",
     filesystem: Any = None,
 ) -> Pipeline:
-    """A row for each sample: `__key__`, and a column for each suffix. A path may hold ranges, as in {000..127}."""
+    """A row for each sample: `__key__`, and a column for each suffix. A path may hold ranges, as in {000..127}.
+
+    A suffix starts at a name's first dot. Where that looks wrong, `split_at` must say "first" or "last".
+    """
     from dataset_core.sources.webdataset import WebDatasetSource
 
+    if split_at is not None:
+        checks.choice("split_at", split_at, ("first", "last"))
     shards = [shard for pattern in FileSet.of(paths, filesystem).patterns for shard in _expand_ranges(pattern)]
     options = _stream_options(compression, columns, schema)
-    return Pipeline.from_source(WebDatasetSource(FileSet.of(shards, filesystem), *options))
+    return Pipeline.from_source(WebDatasetSource(FileSet.of(shards, filesystem), *options, split_at))
 
 
 def read_files(
@@ -254,7 +275,9 @@ def from_arrow(data: Any) -> Pipeline:
     table = data if isinstance(data, pa.Table) else pa.table(data)
     if not checks.names("the table's columns", table.schema.names):
         raise ValueError("the table has no columns")
-    return Pipeline.from_source(TableSource.of(table.cast(plain_schema(table.schema))))
+    schema = plain_schema(table.schema)
+    columns = list(map(schemas.cast, table.columns, schema.types))
+    return Pipeline.from_source(TableSource.of(pa.Table.from_arrays(columns, schema=schema)))
 
 
 def from_numpy(arrays: Mapping[str, Any] | Any) -> Pipeline:

@@ -15,7 +15,7 @@ from dataset_core.limits import MIB
 from dataset_core.sources import files
 from dataset_core.sources.base import Listing, Source, Split
 from dataset_core.sources.files import File, FileSet
-from dataset_core.sources.schemas import unify
+from dataset_core.sources.schemas import unify, with_index
 from dataset_core.sources.streams import Opened, StreamSource
 
 SPLIT_BYTES = 32 * MIB
@@ -138,5 +138,6 @@ class StreamedArrowSource(StreamSource):
 
     def decode(self, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema) -> pa.RecordBatch:
         if batch.schema.names != schema.names:
+            batch = with_index(batch, schema)
             _unify({"the first file": schema, split.label: batch.schema}, self.columns)
         return _checked(batch, schema.names)

@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -61,7 +62,10 @@ class Notation:
             data, offsets = ranges.layout(values)
         if numeric and not declared and _looks_like_id(values, data, offsets):
             raise ValueError("a leading zero or plus would be lost")
-        return values.cast(kind)
+        converted = values.cast(kind)
+        if pa.types.is_floating(kind) and not declared and _loses_digits(values, converted):
+            raise ValueError("a float would lose digits")
+        return converted
 
     def _present(self, values: pa.Array) -> pa.Array:
         values = pc.ascii_trim_whitespace(values)
@@ -79,6 +83,18 @@ class Notation:
         if self.decimal != "." and pc.any(pc.match_substring(values, ".")).as_py():
             raise ValueError("a point is not the decimal mark")
         return pc.replace_substring(values, self.decimal, ".")
+
+
+def _loses_digits(values: pa.Array, floats: pa.Array) -> bool:
+    """Whether a whole number was rounded, or a code such as 12e345 became infinite."""
+    sizes = np.abs(floats.to_numpy(zero_copy_only=False))
+    if not (large := sizes >= 2**53).any():
+        return False
+    if pc.any(pc.match_substring_regex(values.filter(np.isinf(sizes)), r"\d")).as_py():
+        return True
+    values = values.filter(large)
+    whole = values.filter(pc.match_substring_regex(values, r"^[-+]?\d+(\.0*)?$")).to_pylist()
+    return any(int(each.partition(".")[0]) != float(each) for each in whole)
 
 
 def _looks_like_id(values: pa.Array, data: ranges.Bytes, offsets: ranges.Offsets) -> bool:

@@ -1,11 +1,15 @@
 """One schema for a dataset of many files."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import pyarrow as pa
 
+from dataset_core.arrays.types import map_type, plain_type
 from dataset_core.errors import SchemaError
+
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0")
 
 
 def unify(schemas: dict[str, pa.Schema], columns: Sequence[str] | None, *, sparse: bool = False) -> pa.Schema:
@@ -14,7 +18,7 @@ def unify(schemas: dict[str, pa.Schema], columns: Sequence[str] | None, *, spars
     for schema, run in itertools.groupby(schemas, schemas.get):  # comparing is far quicker than hashing
         distinct.setdefault(schema, next(run))
     fields = []
-    for name in columns or dict.fromkeys(name for schema in distinct for name in schema.names):
+    for name in columns or _shared_names(list(distinct)):
         field, origin = None, ""
         for schema, file in distinct.items():
             if sparse and name not in schema.names:
@@ -45,6 +49,32 @@ def unify(schemas: dict[str, pa.Schema], columns: Sequence[str] | None, *, spars
     return pa.schema(fields)
 
 
+def _shared_names(schemas: list[pa.Schema]) -> list[str]:
+    """pandas writes its unnamed index for some frames and not for others. It is a column only if all have it."""
+    names = dict.fromkeys(name for schema in schemas for name in schema.names)
+    return [name for name in names if not _PANDAS_INDEX.fullmatch(name) or all(name in each.names for each in schemas)]
+
+
+def with_index(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Adds pandas' index as nulls, for a file without one where every sampled file had it."""
+    for field in schema:
+        if _PANDAS_INDEX.fullmatch(field.name) and field.name not in batch.schema.names:
+            batch = batch.append_column(field, pa.nulls(len(batch), field.type))
+    return batch
+
+
+def cast(array: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Arrow cannot look values up in a dictionary of views, as polars writes, so those become plain first."""
+
+    def leaf(each: pa.DataType) -> pa.DataType:
+        return pa.dictionary(each.index_type, plain_type(each)) if pa.types.is_dictionary(each) else each
+
+    try:
+        return array.cast(kind)
+    except pa.ArrowNotImplementedError:
+        return array.cast(map_type(array.type, leaf)).cast(kind)
+
+
 def settle(
     schemas: dict[str, pa.Schema], columns: Sequence[str] | None, declared: Mapping[str, pa.DataType]
 ) -> pa.Schema:
@@ -61,6 +91,22 @@ def refuse_new(names: Iterable[str], schema: pa.Schema, place: str) -> None:
             f"{place} has {new[0]!r}, which the rows that set the schema lack. Declare it with "
             f"schema={{{new[0]!r}: <pyarrow type>}}, or leave it out with columns={schema.names}."
         )
+
+
+def advice(kinds: Mapping[str, pa.DataType]) -> str:
+    """The argument to paste."""
+    return "schema={" + ", ".join(f"{name!r}: {code(kind)}" for name, kind in kinds.items()) + "}"
+
+
+def code(kind: pa.DataType) -> str:
+    if isinstance(kind, pa.JsonType):
+        return "pa.json_()"
+    if pa.types.is_struct(kind):
+        return "pa.struct({" + ", ".join(f"{f.name!r}: {code(f.type)}" for f in kind) + "})"
+    if pa.types.is_list(kind):
+        return f"pa.list_({code(kind.value_type)})"
+    names = {"double": "float64", "float": "float32", "bool": "bool_"}
+    return f"pa.{names.get(str(kind), kind)}()"
 
 
 def first_bad(rows: pa.Array, attempt: Callable[[pa.Array], object]) -> int:

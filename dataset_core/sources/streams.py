@@ -112,6 +112,14 @@ class StreamSource(Source):
         """Whether `records` can start at any byte of an uncompressed file."""
         return False
 
+    def cuts(self, file: File) -> bool:
+        """Whether it can in this large file, given that the format is `cuttable`."""
+        return True
+
+    def options(self) -> dict[str, object]:
+        """Those that change the rows. Checkpoints hold a hash of them, so a new one is left out at its default."""
+        return {name: value for name, value in vars(self).items() if name not in ("paths", "columns", "declared")}
+
     def is_data(self, name: str) -> bool:
         return files.data_files(*self.suffixes)(name)
 
@@ -128,18 +136,20 @@ class StreamSource(Source):
         if not batches:
             raise SourceError(f"{found[0].name} is empty, and no other file has rows, so the columns are unknown")
         density = sum(map(len, batches.values())) / max(1.0, sum(each.stored_bytes for each in samples.values()))
+        parts = {file: round(file.size / RANGE_BYTES) for file in filled if self.cuttable and not self._codec(file)}
+        large = [file for file, count in parts.items() if count > 1]
+        cut = set(itertools.compress(large, files.inspect_each(large, self.cuts)))
         splits = []
         for file in filled:
             sample = samples.get(file)
             rows_per_byte = len(sample.batch) / sample.stored_bytes if sample and sample.batch else density
-            ranges = max(1, round(file.size / RANGE_BYTES)) if self.cuttable and not self._codec(file) else 1
+            ranges = parts[file] if file in cut else 1
             edges = [file.size * i // ranges for i in range(ranges)]
             rows = max(1, round(rows_per_byte * file.size / ranges))
             for start, stop in itertools.pairwise([*edges, math.inf]):
                 splits.append(Split(rows, file.name, (file, stop), first_byte=int(start)))
         # The estimates shape a shuffle's windows, so a checkpoint depends on them too.
-        options = {name: value for name, value in vars(self).items() if name not in ("paths", "columns", "declared")}
-        fingerprint = self.paths.identify(found, sum(split.rows for split in splits), options)
+        fingerprint = self.paths.identify(found, sum(split.rows for split in splits), self.options())
         largest = max(file.size * (8 if self._codec(file) else 1) for file in filled)
         return Listing(self.learn(batches), splits, fingerprint, reader_bytes=3 * min(largest, CHUNK_BYTES))
 

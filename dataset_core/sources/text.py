@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dataset_core import limits
-from dataset_core.errors import LimitError, SourceError
+from dataset_core.errors import LimitError
 from dataset_core.sources import ranges
+from dataset_core.sources.bad_records import BadRecords, failing
 from dataset_core.sources.base import Split
-from dataset_core.sources.schemas import first_bad
 from dataset_core.sources.streams import Opened, StreamSource
 
 
@@ -50,15 +50,11 @@ def lines(opened: Opened) -> Iterator[pa.Array]:
         yield ranges.cut(chunk, np.append(0, np.flatnonzero(line_ends(chunk)) + 1))
 
 
-def as_text(values: pa.Array, label: str, first_line: int) -> pa.Array:
-    try:
-        return values.cast(pa.string())
-    except pa.ArrowInvalid:
-        bad = first_bad(values, lambda some: some.cast(pa.string()))
-        raise SourceError(
-            f"line {first_line + bad} of {label} is not UTF-8: {values[bad].as_py()[:60]!r}. Pass the file's "
-            "encoding=, such as 'cp1252' or 'utf-16', or its compression=."
-        ) from None
+def not_utf8(line: bytes, place: str) -> str:
+    return (
+        f"{place} is not UTF-8: {line[:60]!r}. Pass the file's encoding=, such as 'cp1252' or 'utf-16', or its "
+        "compression=."
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,5 +73,10 @@ class TextSource(StreamSource):
         return pa.schema([("text", pa.string())])
 
     def decode(self, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema) -> pa.RecordBatch:
-        text = as_text(pc.binary_slice(batch["line"], 0, -1), split.label, row + 1)
-        return pa.RecordBatch.from_arrays([text], schema=schema)
+        values = pc.binary_slice(batch["line"], 0, -1)
+        try:
+            return pa.RecordBatch.from_arrays([values.cast(pa.string())], schema=schema)
+        except pa.ArrowInvalid:
+            if not (bad := failing(values, lambda some: some.cast(pa.string()))):
+                raise
+        raise BadRecords(bad, not_utf8(values[bad[0]].as_py(), f"line {row + bad[0] + 1} of {split.label}"))

@@ -2,7 +2,8 @@
 
 Every operation here acts on all records together: a cursor in each one steps from field to field in lockstep.
 The messages are Example{1: Features}, Features{1: entry...}, entry{1: key, 2: Feature},
-Feature{1: bytes list | 2: float list | 3: int64 list}, and list{1: values...}. Anything else is a ValueError.
+Feature{1: bytes list | 2: float list | 3: int64 list}, and list{1: values...}. Anything else is a ValueError,
+and `tf_canonical` rewrites the other valid encodings as this one.
 """
 
 from collections.abc import Iterator, Sequence
@@ -56,19 +57,22 @@ class Examples:
                 self._file_entries(entries)
 
     def infer(self, columns: Sequence[str] | None) -> pa.Schema:
-        """A feature is a scalar if it has one value wherever it is present."""
+        """A feature is a scalar if it has one value wherever it is present, and of the null type if it is nowhere."""
         fields = []
         for name in sorted(name for name in self.names if columns is None or name in columns):
             values, counts, present = self._values(name)
-            if present.any():
-                fields.append((name, values.type if (counts[present] == 1).all() else pa.list_(values.type)))
+            fields.append((name, values.type if (counts[present] == 1).all() else pa.list_(values.type)))
         return pa.schema(fields)
 
     def column(self, field: pa.Field) -> pa.Array:
-        """A feature that a record lacks is null."""
+        """A feature that a record lacks is null, and so is a scalar with no value."""
         values, counts, present = self._values(field.name)
+        if not pa.types.is_nested(field.type):
+            present = counts > 0
         if not present.any():
             return pa.nulls(self._count, field.type)
+        if not len(values) and not pa.types.is_null(field.type.value_type):
+            values = pa.nulls(0, field.type.value_type)
         missing = None if present.all() else ~present
         if pa.types.is_nested(field.type):
             offsets = pa.array(np.append(0, counts.cumsum()), pa.int32())
@@ -78,11 +82,15 @@ class Examples:
         else:
             column = values if missing is None else values.take(pa.array(counts.cumsum() - 1, mask=missing))
         try:
-            if _family(values.type) != _family(getattr(field.type, "value_type", field.type)):
+            inner = getattr(field.type, "value_type", field.type)
+            if pa.types.is_null(inner) or _family(values.type) != _family(inner):
                 raise ValueError("it is of another kind")
             return column if column.type == field.type else column.cast(field.type)
         except (ValueError, pa.ArrowException) as error:
             raise ValueError(f"feature {field.name!r} holds {values.type}, not {field.type} ({error})") from None
+
+    def has_values(self, name: str) -> bool:
+        return len(self._values(name)[0]) > 0
 
     def _field(self, at: Offsets, limits: Offsets) -> tuple[Bytes, Offsets, Offsets]:
         """The tag of the field at each cursor, and where its content starts and stops."""
@@ -153,8 +161,10 @@ class Examples:
             return pa.nulls(0), np.zeros(self._count, np.int64), present
         present[features.rows] = True
         tags, starts, stops = self._field(features.starts, features.stops)
-        kind = int(tags[0])
-        if kind not in _TYPES or (tags != kind).any() or (stops != features.stops).any():
+        filled = starts < stops  # the kind of an empty list does not matter
+        kind = int(tags[filled.argmax()])
+        fits = (tags == kind) | (~filled & np.isin(tags, list(_TYPES))) if (tags != kind).any() else np.True_
+        if kind not in _TYPES or not fits.all() or (stops != features.stops).any():
             raise ValueError(f"feature {name!r} is not the same kind of list in every record")
         unpacked = {_SECOND: _ONE_FLOAT, _THIRD: _ONE_VARINT}.get(kind, _FIRST)
         runs = _join(list(self._repeated(_Spans(features.rows, starts, stops), unpacked)))

@@ -1,8 +1,9 @@
 """TFRecord files. A record is its length, a checksum of that, its bytes, and a checksum of those."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import google_crc32c
 import numpy as np
@@ -10,9 +11,13 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dataset_core.errors import SchemaError, SourceError
-from dataset_core.sources import ranges, schemas, tf_example
+from dataset_core.sources import ranges, schemas, tf_canonical
+from dataset_core.sources.bad_records import BadRecords
 from dataset_core.sources.base import Split
 from dataset_core.sources.streams import Opened, StreamSource
+from dataset_core.sources.tf_example import Examples
+
+T = TypeVar("T")
 
 _HEAD, _TAIL = 12, 4
 _length_at = struct.Struct("<Q").unpack_from
@@ -40,11 +45,16 @@ class TFRecordSource(StreamSource):
     def learn(self, samples: dict[str, pa.RecordBatch]) -> pa.Schema:
         if self.raw:
             return pa.schema([("record", pa.binary())])
-        found = {
-            file: self._examples(_payloads(batch["framed"], file, 0), file, 0).infer(self.columns)
-            for file, batch in samples.items()
-            if len(batch)
-        }
+        found, unread = {}, None
+        for file, batch in samples.items():
+            framed = batch["framed"]
+            while len(framed) and file not in found:
+                try:
+                    found[file] = self._infer(_payloads(framed, file, 0), file)
+                except BadRecords as bad:  # reported, or skipped, when the stream gets there
+                    framed, unread = framed.take(np.delete(np.arange(len(framed)), bad.rows)), unread or bad.error
+        if unread and not found:
+            raise unread
         lists = {field.name for schema in found.values() for field in schema if pa.types.is_list(field.type)}
         for file, schema in found.items():
             found[file] = pa.schema(
@@ -61,28 +71,30 @@ class TFRecordSource(StreamSource):
         if self.raw:
             return pa.RecordBatch.from_arrays([records.cast(pa.binary())], schema=schema)
 
-        def parse(some: pa.Array) -> pa.RecordBatch:
-            examples = self._examples(some, split.label, row)
-            if self.columns is None and (new := examples.names.keys() - set(schema.names)):
+        def columns(examples: Examples) -> pa.RecordBatch:
+            others = examples.names.keys() - set(schema.names) if self.columns is None else ()
+            if new := list(filter(examples.has_values, others)):
                 raise ValueError(f"it has the new feature {min(new)!r}")
             return pa.RecordBatch.from_arrays([examples.column(field) for field in schema], schema=schema)
 
-        try:
-            return parse(records)
-        except ValueError as error:
-            raise SchemaError(
-                f"record {row + schemas.first_bad(records, parse)} of {split.label} does not fit the schema: {error}. "
-                "Declare the feature with schema={name: <pyarrow type>}, such as pa.list_(pa.int64()), or leave it "
-                "out with columns=[...]."
-            ) from None
+        return self._parse(records, split.label, row, columns)
 
-    def _examples(self, records: pa.Array, label: str, first: int) -> tf_example.Examples:
+    def _infer(self, records: pa.Array, label: str) -> pa.Schema:
+        return self._parse(records, label, 0, lambda examples: examples.infer(self.columns))
+
+    def _parse(self, records: pa.Array, label: str, first: int, use: Callable[[Examples], T]) -> T:
         try:
-            return tf_example.Examples(records)
+            return use(Examples(records))
+        except ValueError:
+            records = tf_canonical.rewritten(records, label, first)
+        try:
+            return use(Examples(records))
         except ValueError as error:
-            bad = first + schemas.first_bad(records, tf_example.Examples)
-            raise SourceError(
-                f"record {bad} of {label} is not a tf.Example: {error}. Pass raw=True and parse it in a `map`."
+            bad = schemas.first_bad(records, lambda some: use(Examples(some)))
+            raise SchemaError(
+                f"record {first + bad} of {label} does not fit the schema: {error}. Declare the feature with "
+                "schema={name: <pyarrow type>}, which is pa.int64(), pa.float32() or pa.binary(), inside pa.list_() "
+                "if it may have several values; or leave it out with columns=[...]."
             ) from None
 
 
@@ -119,5 +131,5 @@ def _payloads(framed: pa.Array, label: str, first: int) -> pa.Array:
     records = ranges.gather(data, offsets[:-1] + _HEAD, offsets[1:] - _TAIL)
     found = _masked(map(google_crc32c.value, records.to_numpy(zero_copy_only=False)))
     if len(bad := np.flatnonzero(found != _words(data, "<u4", offsets[1:] - _TAIL))):
-        raise SourceError(f"{label} is corrupt: record {first + bad[0]} fails its checksum")
+        raise BadRecords(bad.tolist(), f"{label} is corrupt: record {first + bad[0]} fails its checksum")
     return records

@@ -1,7 +1,6 @@
 """WebDataset shards: tar files in which neighbours with the same stem make one sample."""
 
 import io
-import re
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,11 +10,12 @@ import pyarrow as pa
 
 from dataset_core.errors import SchemaError, SourceError
 from dataset_core.sources import schemas
+from dataset_core.sources.bad_records import BadRecords, failing
 from dataset_core.sources.base import Split
 from dataset_core.sources.streams import Opened, StreamSource
+from dataset_core.sources.tar_names import Grouping
 
 KEY = "__key__"
-_MEMBER = re.compile(r"(?!__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]*)")  # not metadata, and not hidden
 _TYPES = {KEY: pa.string(), "cls": pa.int64(), "txt": pa.string(), "text": pa.string(), "json": pa.string()}
 
 
@@ -46,6 +46,11 @@ class _Member(tarfile.TarInfo):
 class WebDatasetSource(StreamSource):
     name = "read_webdataset"
 
+    split_at: str | None = None
+
+    def options(self) -> dict[str, object]:
+        return {name: value for name, value in super().options().items() if name != "split_at" or value == "last"}
+
     def records(self, opened: Opened) -> Iterator[pa.RecordBatch]:
         samples: list[dict[str, bytes]] = []
         start = 0
@@ -73,28 +78,29 @@ class WebDatasetSource(StreamSource):
             try:
                 columns.append(_convert(values, field.type))
             except ValueError:
-                bad = schemas.first_bad(values, lambda some: _convert(some, field.type))  # noqa: B023
-                raise SchemaError(
-                    f"{batch[KEY][bad].as_py().decode()}.{field.name} in {split.label} is not {field.type}: "
-                    f"{values[bad].as_py()[:60]!r}. Pass schema={{{field.name!r}: pa.binary()}} for its bytes."
-                ) from None
+                bad = failing(values, lambda some: _convert(some, field.type))  # noqa: B023
+                message = (
+                    f"{batch[KEY][bad[0]].as_py().decode()}.{field.name} in {split.label} is not {field.type}: "
+                    f"{values[bad[0]].as_py()[:60]!r}. Pass schema={{{field.name!r}: pa.binary()}} for its bytes."
+                )
+                raise BadRecords(bad, message, SchemaError) from None
         return pa.RecordBatch.from_arrays(columns, schema=schema)
 
     def _samples(self, opened: Opened) -> Iterator[dict[str, bytes]]:
         sample: dict[str, bytes] = {}
+        grouping = Grouping(opened.split.label, self.split_at, {*(self.columns or ()), *self.declared})
         for name, content in _members(opened):
-            if not (parts := _MEMBER.fullmatch(name)):
+            if not (parts := grouping.add(name)):
                 continue
-            key, suffix = parts[1].encode(errors="backslashreplace"), parts[2].lower()
+            key, suffix = parts[0].encode(errors="backslashreplace"), parts[1]
             if key != sample.get(KEY):
                 if sample:
                     yield sample
                 sample = {KEY: key}
-            if suffix in sample:
-                raise SourceError(f"{opened.split.label} holds {name} twice")
             if self.columns is None or suffix in self.columns:
                 sample[suffix] = content
         if sample:
+            grouping.finish()
             yield sample
 
 
