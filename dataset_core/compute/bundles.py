@@ -10,14 +10,16 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from dataset_core.compute.reading import SplitReader, decoded, reading
-from dataset_core.errors import DataServiceError, SourceError
+from dataset_core.compute.reading import SplitReader, decoded, decoded_parts, reading
+from dataset_core.errors import DataServiceError, SchemaError, SourceError
 from dataset_core.limits import MIB
+from dataset_core.sources.bad_records import BadRecords
 from dataset_core.sources.base import Listing, Source, Split
 from dataset_core.sources.files import retry_transient
 
 FEWEST_BUNDLES = 512  # two of the widest default shuffle windows, so a first batch does not wait for every file
 BUNDLE_BYTES = 2 * MIB
+_BAD = pa.schema({"\0message": pa.binary(), "\0of the schema": pa.bool_()})  # stands for a record that does not parse
 
 
 @dataclass(frozen=True)
@@ -52,9 +54,13 @@ def bundled(splits: Sequence[Split], size: int) -> Sequence[Split]:
     return [Bundle(sum(each.rows for each in group), group[0].file, members=group) for group in groups]
 
 
-def open_split(source: Source, split: Split, schema: pa.Schema, batch_rows: int) -> SplitReader:
+def open_split(
+    source: Source, split: Split, schema: pa.Schema, batch_rows: int, skip_errors: bool = False
+) -> SplitReader:
     members = _Members(source) if source.counted else _UncountedMembers(source)
-    return SplitReader(members if isinstance(split, Bundle) else source, split, schema, batch_rows)
+    return SplitReader(
+        members if isinstance(split, Bundle) else source, split, schema, batch_rows, skip_errors=skip_errors
+    )
 
 
 class _Records(NamedTuple):
@@ -91,6 +97,12 @@ class _Members(Source):
                 waiting, rows = [], 0
         yield from self._decode(waiting, schema)
 
+    def decode(self, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema) -> pa.RecordBatch:
+        if batch.schema.equals(_BAD):
+            message = batch[0][0].as_py().decode(errors="surrogatepass")
+            raise BadRecords([0], message, SchemaError if batch[1][0].as_py() else SourceError)
+        return batch
+
     def _records(self, bundle: Bundle, number: int, schema: pa.Schema, batch_rows: int) -> list[_Records]:
         member = bundle.members[number]
         size = min(batch_rows, member.rows) if self.counted else batch_rows
@@ -109,9 +121,16 @@ class _Members(Source):
         try:
             batch = decoded(self.source, pa.concat_batches(each.batch for each in records), *records[0][1:], schema)
         except (pa.ArrowException, DataServiceError):  # their columns differ, or one is at fault and must be named
-            yield from (decoded(self.source, *each, schema) for each in records)
+            for each in records:
+                yield from map(_as_batch, decoded_parts(self.source, *each, schema))
         else:
             yield batch
+
+
+def _as_batch(part: pa.RecordBatch | DataServiceError) -> pa.RecordBatch:
+    if not isinstance(part, DataServiceError):
+        return part
+    return pa.record_batch([[str(part).encode(errors="surrogatepass")], [isinstance(part, SchemaError)]], schema=_BAD)
 
 
 class _UncountedMembers(_Members):

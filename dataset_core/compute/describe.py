@@ -119,7 +119,7 @@ def _sample(scan: Scan, chain: Chain, schema: pa.Schema, spans: list[Span], skip
     _schemas(scan, schema, best)  # an unknown column is reported before any row is read
     needed = [i + 1 for i, stage in enumerate(scan.stages) if stage.learns_schema]
     unknown = [None] * len(scan.stages)
-    with contextlib.closing(_samples(scan, schema, spans)) as samples:
+    with contextlib.closing(_samples(scan, schema, spans, skip_budget)) as samples:
         for batch, file in samples:
             block = BlockRun(file, f"the first rows of {file or scan.source.name}", skip_errors=True)
             passage = chain.run(batch, block, [derive(scan.seed, i) for i in range(len(unknown))], unknown)
@@ -139,12 +139,14 @@ def _sample(scan: Scan, chain: Chain, schema: pa.Schema, spans: list[Span], skip
     return best
 
 
-def _samples(scan: Scan, schema: pa.Schema, spans: list[Span]) -> Generator[tuple[pa.RecordBatch, str], None, None]:
+def _samples(
+    scan: Scan, schema: pa.Schema, spans: list[Span], skip_budget: int
+) -> Generator[tuple[pa.RecordBatch, str], None, None]:
     """A few rows from several places; then all the input from its start, in growing batches."""
     source = scan.source
 
     def batches(span: Span, start: int, size: int) -> Generator[pa.RecordBatch, None, None]:
-        reader = open_split(source, span.split, schema, size)
+        reader = open_split(source, span.split, schema, size, skip_budget > 0)
         with contextlib.closing(reader):
             while not source.counted or start < span.rows:
                 stop = min(start + size, span.rows) if source.counted else start + size
@@ -154,10 +156,12 @@ def _samples(scan: Scan, schema: pa.Schema, spans: list[Span]) -> Generator[tupl
                     read = reader.read(span.start + start, span.start + stop)
                 if read.failure and not len(read.batch):
                     raise read.failure
-                if not len(batch := read.batch):
+                batch = read.batch
+                if not (len(batch) or read.skipped):
                     return
-                yield batch
-                start += len(batch)
+                if len(batch):
+                    yield batch
+                start += len(batch) + read.skipped
                 size = max(size, min(4 * size, 4096, BLOCK_INPUT_BYTES * len(batch) // max(1, batch.nbytes)))
 
     if not spans:

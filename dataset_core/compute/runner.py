@@ -132,6 +132,9 @@ class Runner:
             if not cut.sequential:
                 origins = span.split.first_row + _spread(rows, span)
             read = self._read(block, rows, cut)
+            if read.skipped:
+                origins = np.delete(np.array(origins), np.subtract(read.skipped_rows, rows.start))
+                run.first_skipped = read.first_skipped
         run.failure, reading = read.failure, time.perf_counter() - began
         seeds = [
             derive(
@@ -149,7 +152,7 @@ class Runner:
         outcome = pb.Outcome(
             rows=len(batch),
             last=read.last,
-            skipped=len(run.skipped),
+            skipped=len(run.skipped) + read.skipped,
             first_skipped=to_failure(run.first_skipped).message if run.first_skipped else "",
             digest=run.notes.get(0, 0),
             bucket_rows=[] if run.buckets is None else np.bincount(run.buckets).tolist(),
@@ -186,7 +189,7 @@ class Runner:
         reader = self._readers.take(name, rows.start)
         if cut.sequential:
             batch_rows = len(rows) if ends and not block.part else cut.block_rows
-            reader = reader or open_split(source, span.split, schema, batch_rows)
+            reader = reader or open_split(source, span.split, schema, batch_rows, self._plan.outline.skip_budget > 0)
         else:
             stop = run_stop(count_parts(span.rows, cut.block_rows), cut.run_blocks or 1, block.part)
             parts = range(block.part, stop)

@@ -160,7 +160,7 @@ class Pipeline:
         return self._stream("repeat", None if count is None else checks.integer("count", count))
 
     def skip_errors(self, budget: int) -> "Pipeline":
-        """Drops up to `budget` rows an epoch on which any function raises; one more is an error."""
+        """Drops up to `budget` rows an epoch that do not parse, or on which a function raises; one more is an error."""
         return self._outline(skip_budget=checks.integer("budget", budget))
 
     def batch(self, n: int | None = None, remainder: str = "keep", *, global_size: int | None = None) -> "Pipeline":
