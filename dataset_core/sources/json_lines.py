@@ -1,23 +1,39 @@
-"""JSON Lines: an object on each line."""
+"""JSON: an object on each line, or one array of objects.
 
+Python's `json` says what a row means. Arrow parses the rows for which it gives the same, several times faster.
+"""
+
+import contextlib
+import functools
+import io
+import itertools
 import json
-import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.json
 
-from dataset_core.arrays.types import map_type
+from dataset_core.arrays import surprises
 from dataset_core.errors import SchemaError, SourceError
-from dataset_core.sources import ranges, schemas, text
+from dataset_core.sources import json_arrays, json_arrow, json_types, schemas, text
+from dataset_core.sources.bad_records import BadRecords, failing
 from dataset_core.sources.base import Split
+from dataset_core.sources.files import File
 from dataset_core.sources.streams import Opened, StreamSource
 
-_BARE_NAN = re.compile(rb'("(?:[^"\\]++|\\.)*+")|NaN')
-_FORMAT = "JSON Lines has one whole object on each line; `jq -c '.[]'` turns an array into that, `jq -c .` the rest."
+Row = dict[str, Any]
+
+_RARE = 32  # in sparse data, a key that fewer than one in so many rows have is not a column
+_MOST_SPARSE_KEYS = 256
+_MOST_SPARSE_CELLS = 1 << 23
+_FORMAT = (
+    "read_json takes one whole object on each line, or one array of objects. `jq -c .` puts indented objects on a line "
+    "each, and skip_errors(n) passes over bad lines."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,117 +45,162 @@ class JsonSource(StreamSource):
     def cuttable(self) -> bool:
         return self.encoding == "utf-8"
 
+    def cuts(self, file: File) -> bool:
+        with self._open(file, 0, quick=True) as content:
+            return not json_arrays.is_array(io.BufferedReader(content))
+
     def records(self, opened: Opened) -> Iterator[pa.RecordBatch]:
-        number = 1
-        for lines in text.lines(opened):
-            batch = pa.record_batch({"line": lines, "number": np.arange(number, number + len(lines))})
-            data, offsets = ranges.layout(lines)
-            if (data[offsets[:-1]] != ord("{")).any():
-                trimmed = pc.ascii_ltrim_whitespace(text.as_text(lines, opened.split.label, number))
-                batch = batch.filter(pc.not_equal(trimmed, ""))
-                odd = pc.index(pc.or_(pc.starts_with(trimmed, "{"), pc.equal(trimmed, "")), False).as_py()
-                if odd >= 0:
-                    place = f"line {number + odd} of {opened.split.label}"
-                    raise SourceError(f"{place} is not a JSON object: {trimmed[odd].as_py()[:60]!r}. {_FORMAT}")
+        """The text of each row, and its number in a column that is named for what it counts."""
+        array = not opened.split.first_byte and json_arrays.is_array(opened.stream)
+        unit, number = ("item", 0) if array else ("line", 1)
+        for lines in json_arrays.items(opened) if array else text.lines(opened):
+            batch = pa.record_batch({"text": lines, unit: np.arange(number, number + len(lines))})
             number += len(lines)
+            if not json_arrow.are_braced(lines):
+                trimmed = pc.ascii_trim_whitespace(lines.view(pa.large_string())).view(lines.type)
+                ended = pc.binary_join_element_wise(trimmed, *pa.array([b"", b"\n"], lines.type))
+                batch = batch.set_column(0, "text", ended).filter(pc.greater(pc.binary_length(trimmed), 0))
             yield batch
 
     def learn(self, samples: dict[str, pa.RecordBatch]) -> pa.Schema:
-        learned = {file: self._infer(batch, file) for file, batch in samples.items() if len(batch)}
-        schema = schemas.settle(learned, self.columns, self.declared)
-        if not schema:
+        rows, unread = list[Row](), None
+        for file, batch in samples.items():
+            try:
+                rows += _load(batch, file)
+            except BadRecords as bad:  # reported, or skipped, when the stream gets there
+                rows += _load(batch.take(np.delete(np.arange(len(batch)), bad.rows)), file)
+                unread = unread or bad.error
+        counts = Counter(itertools.chain.from_iterable(rows))
+        names = self.columns or [*dict.fromkeys([*_common_keys(counts, len(rows)), *self.declared])]
+        missing = [name for name in names if name not in counts and name not in self.declared]
+        if unread and (missing or not names):
+            raise unread
+        if missing:
+            raise SchemaError(
+                f"column {missing[0]!r} is not in the first rows of {next(iter(samples))}, which have "
+                f"{list(counts)[:50]}. If it comes later, pass "
+                f"{schemas.advice({**self.declared, **dict.fromkeys(missing, pa.json_())})}."
+            )
+        if not names:
             raise SourceError(f"{next(iter(samples))} has no rows with keys, so the columns are unknown")
-        return schema
+        kinds = [self.declared[name] if name in self.declared else json_types.infer(_of(rows, name)) for name in names]
+        return pa.schema([*zip(names, kinds, strict=True), surprises.FIELD])
 
     def decode(self, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema) -> pa.RecordBatch:
-        # Arrow has one setting for all depths. Ignoring other columns must not drop new keys of the wanted ones.
-        nested = any("struct<" in str(field.type) for field in schema if field.name not in self.declared)
-        others = "error" if self.columns is None else "infer" if nested else "ignore"
-        return self._parse(batch, split.label, schema, others).select(schema.names)
+        visible, lines, chosen = surprises.visible(schema), batch["text"], self.columns is not None
+        if (columns := json_arrow.parse(lines, visible, chosen)) is None:
+            columns, hidden = self._parse(batch, split.label, visible)
+        elif len(
+            rows := json_arrow.doubtful(lines, dict(zip(visible.names, columns, strict=True)), self.declared, chosen)
+        ):
+            places = np.full(len(batch), -1)
+            places[rows] = np.arange(len(rows))
+            try:
+                hidden = self._parse(batch.take(rows), split.label, visible)[1].take(pa.array(places, mask=places < 0))
+            except BadRecords:
+                columns, hidden = self._parse(batch, split.label, visible)
+        else:
+            hidden = pa.nulls(len(batch), surprises.FIELD.type)
+        return pa.RecordBatch.from_arrays([*columns, hidden], schema=schema)
 
-    def _infer(self, batch: pa.RecordBatch, file: str) -> pa.Schema:
-        declared = pa.schema(self.declared)
+    def _parse(self, batch: pa.RecordBatch, label: str, schema: pa.Schema) -> tuple[list[pa.Array], pa.Array]:
+        """The columns, and the hidden one for what they cannot hold."""
+        rows, columns = _load(batch, label), []
+        kept: dict[int, Row] = {}
+        misfits: dict[int, dict[str, tuple[str, str]]] = {}
+
+        def keep(at: int, key: str, misfit: tuple[str, str] | None) -> None:
+            kept.setdefault(at, {})[key] = rows[at][key]
+            if misfit:
+                misfits.setdefault(at, {})[key] = misfit
+
+        for name, kind in zip(schema.names, schema.types, strict=True):
+            declared = name in self.declared
+            build = functools.partial(json_types.Builder(declared, declared and bool(self.columns)).build, kind=kind)
+            # A decimal must not pass through a float.
+            values = _of(_load(batch, label, parse_float=str) if declared and "decimal" in str(kind) else rows, name)
+            try:
+                columns.append(build(values))
+            except ValueError:
+                wider = schemas.code(json_types.wider(values, kind))
+                for at in failing(values, build):
+                    keep(at, name, (_reason(name, kind, values[at], build), wider))
+                    values[at] = None
+                columns.append(build(values))
+            for at in () if declared else json_types.inexact(values, kind):
+                keep(at, name, None)
+        known = set(schema.names)
+        if self.columns is None and not known.issuperset(itertools.chain.from_iterable(rows)):
+            for at, row in enumerate(rows):
+                for key in itertools.filterfalse(known.__contains__, row):
+                    keep(at, key, (f"it has the new key {key[:100]!r}", "pa.json_()"))
+        entries: list[bytes | None] = [None] * len(rows)
+        codes = {name: schemas.code(kind) for name, kind in self.declared.items()} if misfits else {}
+        for at, some in kept.items():
+            place = _place(batch, at, label) if at in misfits else ""
+            entries[at] = surprises.Entry(some, misfits.get(at, {}), place, codes).encode()
+        return columns, pa.array(entries, surprises.FIELD.type)
+
+
+def _common_keys(counts: Counter[str], rows: int) -> list[str]:
+    """Every key, unless the columns would be many and nearly empty, as with a new key in each row."""
+    keys = list(filter(surprises.is_name, counts))
+    cells = len(keys) * rows
+    if cells <= _RARE * counts.total() or (len(keys) <= _MOST_SPARSE_KEYS and cells <= _MOST_SPARSE_CELLS):
+        return keys
+    return [key for key in keys if _RARE * counts[key] >= rows] or keys[:1]
+
+
+def _of(rows: list[Row], name: str) -> list[Any]:
+    return list(map(dict.get, rows, itertools.repeat(name)))
+
+
+def _load(batch: pa.RecordBatch, label: str, parse_float: Any = None) -> list[Row]:
+    lines = batch["text"].to_numpy(zero_copy_only=False).tolist()
+    with contextlib.suppress(ValueError, RecursionError):
+        # One call is thrice as quick. The marks between the lines show that each held one value.
+        values = json.loads((b"[%b]" % b',"\\n",'.join(lines)).decode(), parse_float=parse_float)
+        rows: list[Row] = values[::2]
+        if len(rows) == len(lines) and values[1::2] == ["\n"] * (len(lines) - 1) and set(map(type, rows)) <= {dict}:
+            return rows
+    rows, bad, message = [], [], ""
+    for at, line in enumerate(lines):
         try:
-            found = self._parse(batch, file, declared, "infer").schema
-        except SchemaError:
-            if self.columns is None:
-                raise
-            wanted = pa.record_batch({"line": _only(batch["line"], self.columns), "number": batch["number"]})
-            found = self._parse(wanted, file, declared, "infer").schema
-        # Arrow takes strings that look like dates for timestamps. JSON has no such type.
-        return pa.schema(
-            (field.name, map_type(field.type, lambda kind: pa.string() if pa.types.is_timestamp(kind) else kind))
-            for field in found
-        )
-
-    def _parse(self, batch: pa.RecordBatch, label: str, schema: pa.Schema, others: str) -> pa.RecordBatch:
-        def parse(lines: pa.Array) -> pa.RecordBatch:
-            data = ranges.layout(lines)[0]
-            table = _read(data, pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others))
-            if len(table) != len(lines):
-                raise ValueError("there is not one object on each line")
-            table.validate(full=True)  # the parser lets bad UTF-8 through
-            for field in table.schema:
-                if field.name in schema.names and field.type != schema.field(field.name).type:
-                    raise ValueError(f"column {field.name!r} has an unexpected field")
-                if field.name not in self.declared and field.name in (self.columns or [field.name]):
-                    _refuse_rounded(table[field.name], field.name, data)
-            return table.combine_chunks().to_batches()[0]
-
-        try:
-            return parse(batch["line"])
-        except ValueError as error:
-            bad = schemas.first_bad(batch["line"], parse)
-            number = batch["number"][bad].as_py()
-            line = text.as_text(batch["line"][bad : bad + 1], label, number)[0].as_py()
-            raise _explain(line, f"line {number} of {label}", re.sub(r" in row \d+", "", str(error)), schema) from None
+            rows.append(json.loads(line.decode("utf-8-sig"), parse_float=parse_float))
+            problem = "" if isinstance(rows[-1], dict) else "is not a JSON object"
+        except UnicodeDecodeError:
+            message = message or text.not_utf8(line, _place(batch, at, label))
+            problem = "is not UTF-8"
+        except (ValueError, RecursionError) as error:
+            problem = f"is cut short or malformed ({_cause(error)})"
+        if problem:
+            bad.append(at)
+            start = line[:240].decode(errors="replace").strip()[:60]
+            message = message or f"{_place(batch, at, label)} {problem}: {start!r}. {_FORMAT}"
+    if bad:
+        raise BadRecords(bad, message)
+    return rows
 
 
-def _read(data: ranges.Bytes | bytes, options: pyarrow.json.ParseOptions) -> pa.Table:
-    whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1)
-    try:
-        return pyarrow.json.read_json(pa.BufferReader(pa.py_buffer(data)), whole, options)
-    except pa.ArrowInvalid:
-        # Python writes a missing number as NaN, which is not JSON, and which newer releases of Arrow refuse.
-        given = bytes(data)
-        if b"NaN" not in given or (mended := _BARE_NAN.sub(lambda found: found[1] or b"null", given)) == given:
-            raise
-    return _read(mended, options)
-
-
-def _explain(line: str, place: str, reason: str, schema: pa.Schema) -> Exception:
-    try:
-        row = json.loads(line, parse_constant=_refuse_infinity)
-    except ValueError as error:
-        return SourceError(f"{place} is cut short or malformed ({error}): {line[:60]!r}. {_FORMAT}")
-    if reason.endswith("error: unexpected field") and (new := [name for name in row if name not in schema.names]):
-        reason = f"it has the new key {new[0]!r}"
-    return SchemaError(
-        f"{place} does not fit the types of the rows before it: {reason}. The line starts {line[:100]!r}. Declare "
-        "the column with schema={name: <pyarrow type>}, or leave it out with columns=[...]."
+def _cause(error: Exception) -> str:
+    return (
+        f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        if isinstance(error, json.JSONDecodeError)
+        else str(error)
     )
 
 
-def _refuse_infinity(word: str) -> None:
-    if word != "NaN":
-        raise ValueError(f"{word} is not JSON; write null or a string")
+def _place(batch: pa.RecordBatch, at: int, label: str) -> str:
+    return f"{batch.schema.names[1]} {batch[1][at].as_py()} of {label}"
 
 
-def _refuse_rounded(column: pa.ChunkedArray, name: str, data: ranges.Bytes) -> None:
-    """Arrow reads integers beyond int64, such as 64-bit hashes, as floats."""
-    if pa.types.is_struct(column.type):
-        for field, child in zip(column.type, column.flatten(), strict=True):
-            _refuse_rounded(child, field.name, data)
-    elif pa.types.is_list(column.type):
-        _refuse_rounded(pc.list_flatten(column), name, data)
-    elif column.type == pa.float64() and (pc.max(pc.abs(column)).as_py() or 0) >= 2**63:
-        pattern = rb'"%b"\s*:\s*(\[[^"]*?[^\d."]|\[)?-?\d{19,}\s*[,}\]]' % re.escape(name.encode())
-        if re.search(pattern, data.tobytes()):
-            raise ValueError(f"{name!r} holds an integer that a float would round; pa.uint64() may hold it")
-
-
-def _only(lines: pa.Array, columns: tuple[str, ...]) -> pa.Array:
-    """A sample without its unwanted keys, whose types Arrow cannot be told not to infer."""
-    rows = map(json.loads, lines.to_pylist())
-    kept = (json.dumps({name: row[name] for name in columns if name in row}) + "\n" for row in rows)
-    return pa.array(kept, pa.large_binary())
+def _reason(name: str, kind: pa.DataType, value: Any, build: Any) -> str:
+    try:
+        build([value])
+    except json_types.UnexpectedFieldError as error:
+        return f"column {name!r} has an unexpected field {str(error)[:100]!r}"
+    except UnicodeEncodeError:
+        return f"column {name!r} has a lone surrogate, which {kind} cannot hold, in {json.dumps(value)[:100]}"
+    except ValueError:
+        pass
+    return f"column {name!r} is {kind}, but here it holds {json.dumps(value)[:100]}"
