@@ -147,6 +147,7 @@ def _samples(
 
     def batches(span: Span, start: int, size: int) -> Generator[pa.RecordBatch, None, None]:
         reader = open_split(source, span.split, schema, size, skip_budget > 0)
+        skipped = 0
         with contextlib.closing(reader):
             while not source.counted or start < span.rows:
                 stop = min(start + size, span.rows) if source.counted else start + size
@@ -156,7 +157,9 @@ def _samples(
                     read = reader.read(span.start + start, span.start + stop)
                 if read.failure and not len(read.batch):
                     raise read.failure
-                batch = read.batch
+                batch, skipped = read.batch, skipped + read.skipped
+                if read.first_skipped and skipped > skip_budget and not len(batch):
+                    raise read.first_skipped
                 if not (len(batch) or read.skipped):
                     return
                 if len(batch):

@@ -191,7 +191,7 @@ def read_webdataset(
     compression: str | None = "infer",
     filesystem: Any = None,
 ) -> Pipeline:
-    """A row for each sample: `__key__`, and a column for each suffix. A path may hold ranges, as in {000..127}.
+    """A row for each sample: `__key__`, and a column for each suffix.
 
     A suffix starts at a name's first dot. Where that looks wrong, `split_at` must say "first" or "last".
     """
@@ -199,9 +199,8 @@ def read_webdataset(
 
     if split_at is not None:
         checks.choice("split_at", split_at, ("first", "last"))
-    shards = [shard for pattern in FileSet.of(paths, filesystem).patterns for shard in _expand_ranges(pattern)]
     options = _stream_options(compression, columns, schema)
-    return Pipeline.from_source(WebDatasetSource(FileSet.of(shards, filesystem), *options, split_at))
+    return Pipeline.from_source(WebDatasetSource(FileSet.of(paths, filesystem), *options, split_at))
 
 
 def read_files(
@@ -313,10 +312,3 @@ def _stream_options(
     except LookupError:
         raise ValueError(f"encoding must be one that Python knows, such as 'cp1252', got {encoding!r}") from None
     return compression, _names("columns", columns), _declared(schema), encoding
-
-
-def _expand_ranges(pattern: str) -> list[str]:
-    if not (found := re.search(r"\{(\d+)\.\.(\d+)\}", pattern)):
-        return [pattern]
-    numbers = (str(n).zfill(len(found[1])) for n in builtins.range(int(found[1]), int(found[2]) + 1))
-    return [pattern[: found.start()] + n + rest for n in numbers for rest in _expand_ranges(pattern[found.end() :])]

@@ -69,6 +69,7 @@ class MappedArrowSource(Source):
             [split for _, splits in surveys.values() for split in splits],
             self.paths.identify(found),
             rereads=8,
+            contents=self.paths.contents(found),
         )
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
@@ -93,7 +94,7 @@ class MappedArrowSource(Source):
 
     @contextlib.contextmanager
     def _open(self, file: File, fields: list[int] | None) -> Iterator[Any]:
-        self.paths.open(file).close()  # checks its size
+        self.paths.check(file)
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
         with pa.memory_map(self.paths.locate(file.name)[1]) as mapped:
             opener = pa.ipc.open_file if mapped.read_at(len(_MAGIC), 0) == _MAGIC else pa.ipc.open_stream
@@ -125,7 +126,7 @@ class StreamedArrowSource(StreamSource):
                 opened.stream.read(4)  # some writers pad it further
         try:
             reader = pa.ipc.open_stream(opened.stream, options=pa.ipc.IpcReadOptions(use_threads=False))
-            yield pa.RecordBatch.from_pylist([], reader.schema)
+            yield pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in reader.schema.types], schema=reader.schema)
             yield from reader
         except OSError as error:
             if "message body" not in str(error):

@@ -120,7 +120,7 @@ class CsvSource(StreamSource):
             if found and "\t" not in found and len(self.names or "..") > 1:
                 raise SourceError(
                     f"the first line of {file} holds {found[0]!r} and no tab: {first_line[:60]!r}. Pass "
-                    f"delimiter={found[0]!r}, or delimiter='\\t' if it has one column, or skip_rows= if this is a title."
+                    f"delimiter={found[0]!r}, or delimiter='\\t' if it has one column, or skip_rows= for a title."
                 )
             return "\t"
         if len(found) > 1:

@@ -147,11 +147,13 @@ class StreamSource(Source):
             edges = [file.size * i // ranges for i in range(ranges)]
             rows = max(1, round(rows_per_byte * file.size / ranges))
             for start, stop in itertools.pairwise([*edges, math.inf]):
-                splits.append(Split(rows, file.name, (file, stop), first_byte=int(start)))
+                size = 0 if self._codec(file) else file.size // ranges
+                splits.append(Split(rows, file.name, (file, stop), first_byte=int(start), size=size))
         # The estimates shape a shuffle's windows, so a checkpoint depends on them too.
         fingerprint = self.paths.identify(found, sum(split.rows for split in splits), self.options())
         largest = max(file.size * (8 if self._codec(file) else 1) for file in filled)
-        return Listing(self.learn(batches), splits, fingerprint, reader_bytes=3 * min(largest, CHUNK_BYTES))
+        schema, held = self.learn(batches), 3 * min(largest, CHUNK_BYTES)
+        return Listing(schema, splits, fingerprint, reader_bytes=held, contents=self.paths.contents(found))
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
         file, stop = split.locator

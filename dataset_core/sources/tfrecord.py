@@ -77,12 +77,12 @@ class TFRecordSource(StreamSource):
                 raise ValueError(f"it has the new feature {min(new)!r}")
             return pa.RecordBatch.from_arrays([examples.column(field) for field in schema], schema=schema)
 
-        return self._parse(records, split.label, row, columns)
+        return self._parse(records, split.label, row, columns, schema)
 
     def _infer(self, records: pa.Array, label: str) -> pa.Schema:
-        return self._parse(records, label, 0, lambda examples: examples.infer(self.columns))
+        return self._parse(records, label, 0, lambda examples: examples.infer(self.columns), pa.schema([]))
 
-    def _parse(self, records: pa.Array, label: str, first: int, use: Callable[[Examples], T]) -> T:
+    def _parse(self, records: pa.Array, label: str, first: int, use: Callable[[Examples], T], schema: pa.Schema) -> T:
         try:
             return use(Examples(records))
         except ValueError:
@@ -92,10 +92,23 @@ class TFRecordSource(StreamSource):
         except ValueError as error:
             bad = schemas.first_bad(records, lambda some: use(Examples(some)))
             raise SchemaError(
-                f"record {first + bad} of {label} does not fit the schema: {error}. Declare the feature with "
-                "schema={name: <pyarrow type>}, which is pa.int64(), pa.float32() or pa.binary(), inside pa.list_() "
-                "if it may have several values; or leave it out with columns=[...]."
+                f"record {first + bad} of {label} does not fit the schema: {error}. "
+                + self._advice(Examples(records[bad : bad + 1]), schema)
             ) from None
+
+    def _advice(self, record: Examples, schema: pa.Schema) -> str:
+        wider = {}
+        for field in record.infer(self.columns):
+            known = schema.field(field.name) if field.name in schema.names else field.with_type(pa.null())
+            try:
+                if record.has_values(field.name):
+                    record.column(known)
+            except ValueError:
+                if pa.types.is_null(known.type) or (pa.types.is_list(field.type) and not known.type.num_fields):
+                    wider[field.name] = field.type
+        if wider and len(schema):
+            return f"Pass {schemas.advice({**self.declared, **wider})}, or leave it out with columns=[...]."
+        return "No one schema= holds it: leave it out with columns=[...], or pass raw=True and parse it in a `map`."
 
 
 def _walk(chunk: bytes) -> list[int]:

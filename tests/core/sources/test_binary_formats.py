@@ -120,3 +120,11 @@ def test_folders_with_empty_files(tmp_path):
 def test_npy_refusals(save, message, tmp_path):
     with pytest.raises(dc.SourceError, match=message):
         rows_of(dc.read_numpy(write(tmp_path / "a.npy", saved(save, np.array([{}])))))
+
+
+def test_dictionaries_of_views(tmp_path):
+    labels = pa.DictionaryArray.from_arrays(pa.array([1, None, 0], pa.uint32()), pa.array(["a", "b"], pa.string_view()))
+    table = pa.table({"one": labels, "many": pa.LargeListArray.from_arrays([0, 2, 2, 3], labels)})
+    path = write(tmp_path / "a.arrow", arrow(table, pa.ipc.new_file))
+    for source in (dc.read_arrow(path), dc.read_arrow(f"file://{path}"), dc.from_arrow(table)):
+        assert rows_of(source) == table.to_pylist()

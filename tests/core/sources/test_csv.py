@@ -2,6 +2,7 @@ import csv
 import datetime
 import io
 import random
+import re
 
 import pyarrow as pa
 import pytest
@@ -120,3 +121,71 @@ def test_a_filter_after_take_is_refused_with_advice_that_suits_the_source():
         dc.read_csv("uncounted.csv").take(3).filter(len)
     with pytest.raises(ValueError, match="or put `take` and `skip` straight after the source"):
         dc.range(9).shuffle().take(3).filter(len)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "5.0e-01,1.5e+00\n2.5e+00,3.5e+00\n",
+        "-1,3,7\n1,4,8\n",
+        "1\tgood film\n0\tbad film\n",
+        "2024-01-02,rain\n2024-01-03,sun\n",
+        "ham\tsee you\nspam\twin now\nham\tlater\n",
+        "NA,-3\n1,4\n",
+    ],
+)
+def test_a_first_row_that_looks_like_data(content, tmp_path):
+    path = write(tmp_path / "a.csv", content)
+    rows = list(csv.reader(io.StringIO(content), delimiter="\t" if "\t" in content else ","))
+    with pytest.raises(dc.SourceError, match=r"not look like a header.*names=.*header=True"):
+        rows_of(dc.read_csv(path))
+    assert len(rows_of(dc.read_csv(path, names=list("abc"[: len(rows[0])])))) == len(rows)
+    assert list(schema_of(dc.read_csv(path, header=True))) == rows[0]
+
+
+@pytest.mark.parametrize("content", ["id,1,2\n5,6,7\n", "land,2019,2020\nNZ,4.9,5\n", "0,1\n5,6\n", "a,b\nx,y\n"])
+def test_headers_with_numbers(content, tmp_path):
+    assert list(schema_of(dc.read_csv(write(tmp_path / "a.csv", content)))) == content.split()[0].split(",")
+
+
+@pytest.mark.parametrize(
+    "name, content, advice",
+    [
+        ("a.tsv", "a,b\n1,x\n", "delimiter=','"),
+        ("a.tsv", "a;b\n1;x\n", "delimiter=';'"),
+        ("a.csv", "a b\n1 x\n", "delimiter=' '"),
+        ("a.csv", "a   b\n  1 x\n", "delimiter=' ', skip_spaces=True"),
+        ("a.csv", "a\x01b\n1\x01x\n", r"delimiter='\x01'"),
+        ("a.csv", 'a, b\n1, "x"\n', "skip_spaces=True"),
+    ],
+)
+def test_the_advice_on_delimiters_works(name, content, advice, tmp_path):
+    path = write(tmp_path / name, content)
+    with pytest.raises(dc.SourceError, match=re.escape(advice)):
+        rows_of(dc.read_csv(path))
+    assert rows_of(dc.read_csv(path, **eval(f"dict({advice})"))) == [{"a": 1, "b": "x"}]
+
+
+def test_spaces_are_skipped_as_by_the_csv_module(tmp_path, small_chunks):
+    rng = random.Random(0)
+    texts = ("".join(rng.choices(["a", ", ", '""', "\n ", ","], k=rng.randrange(60))) for _ in range(100))
+    content = "id, text, last\n" + "".join(f'{i},  "t{text}", x y\n' for i, text in enumerate(texts))
+    expected = list(csv.DictReader(io.StringIO(content), skipinitialspace=True))
+    path = write(tmp_path / "a.csv", content)
+    assert rows_of(dc.read_csv(path, skip_spaces=True, schema={"id": pa.string()})) == expected
+
+
+def test_no_digit_is_lost_to_a_float(tmp_path, small_chunks):
+    path = write(tmp_path / "a.csv", "id,code,x\n1234567890123456789,12e345,1e20\n2.0,1e2,inf\n")
+    assert rows_of(dc.read_csv(path))[0] == {"id": "1234567890123456789", "code": "12e345", "x": 1e20}
+    path = write(tmp_path / "b.csv", "x\n" + "0.5\n" * 100 + "9007199254740993\n")
+    with pytest.raises(dc.SchemaError, match=r"'9007199254740993'.*schema=\{'x': pa.string\(\)\}"):
+        rows_of(dc.read_csv(path))
+
+
+@pytest.mark.parametrize("odd", [0, 1], ids=["sampled", "not sampled"])
+@pytest.mark.parametrize("usual, other", [("x\n1\n", ",x\n7,1\n"), (",x\n7,1\n", "x\n1\n")])
+def test_the_index_of_pandas_in_some_files(usual, other, odd, tmp_path):
+    for number in range(70):
+        write(tmp_path / f"{number:02}.csv", other if number == odd else usual)
+    assert [row["x"] for row in rows_of(dc.read_csv(tmp_path))] == [1] * 70

@@ -1,4 +1,5 @@
 import random
+import re
 import struct
 
 import pyarrow as pa
@@ -6,7 +7,7 @@ import pytest
 
 import dataset_client as dc
 from dataset_core.sources.tf_example import Examples
-from tests.core.sources.writers import compress, example, field, rows_of, schema_of, tfrecord, varint, write
+from tests.core.sources.writers import compress, example, feature, field, rows_of, schema_of, tfrecord, varint, write
 
 
 def random_row(rng):
@@ -88,3 +89,48 @@ def test_malformed_messages_raise_only_value_errors():
         except ValueError:
             refused += 1
     assert 200 < refused < 500
+
+
+def entries(*parts):
+    return field(1, b"".join(field(1, each) for each in parts))
+
+
+KEY, UNKNOWN = field(1, b"n"), b"\x38\x05"
+
+
+@pytest.mark.parametrize(
+    "record, expected",
+    [
+        (entries(field(2, feature([1, 2])) + KEY), [1, 2]),
+        (entries(field(1, b"other") + KEY + field(2, feature([1, 2]))), [1, 2]),
+        (entries(KEY + field(2, feature(1)) + field(2, feature(2))), [1, 2]),
+        (entries(KEY + field(2, feature(b"replaced") + feature([1, 2]))), [1, 2]),
+        (entries(KEY + UNKNOWN + field(2, UNKNOWN + feature([1, 2]))) + UNKNOWN, [1, 2]),
+        (entries(KEY + field(2, feature(9))) + entries(KEY + field(2, feature([1, 2]))), [1, 2]),
+        (entries(KEY), None),
+        (entries(KEY + field(2, b""), field(1, b"new") + field(2, b"")), None),
+        (entries(KEY + field(2, field(1, b""))), []),
+        (b"", None),
+    ],
+    ids=range(10),
+)
+def test_every_valid_encoding(record, expected, tmp_path):
+    path = write(tmp_path / "a", tfrecord([example({"n": [3, 4]}), record]))
+    assert [row["n"] for row in rows_of(dc.read_tfrecord(path))] == [[3, 4], expected]
+
+
+def test_features_with_no_values(tmp_path, small_chunks):
+    usual = example({"n": feature(1), "none": b""}, bytes)
+    path = write(tmp_path / "a", tfrecord([usual] * 30 + [example({"n": []})]))
+    assert rows_of(dc.read_tfrecord(path)) == [{"n": 1, "none": None}] * 30 + [{"n": None, "none": None}]
+    path = write(tmp_path / "b", tfrecord([usual] * 30 + [example({"n": [1, 2], "none": 0.5})]))
+    with pytest.raises(dc.SchemaError, match=re.escape("schema={'n': pa.list_(pa.int64()), 'none': pa.float32()}")):
+        rows_of(dc.read_tfrecord(path))
+    declared = {"n": pa.list_(pa.int64()), "none": pa.float32()}
+    assert rows_of(dc.read_tfrecord(path, schema=declared))[-1] == {"n": [1, 2], "none": 0.5}
+
+
+def test_a_sequence_example_is_not_taken_for_its_context(tmp_path):
+    record = example({"n": 1}) + field(2, field(1, field(1, b"steps")))
+    with pytest.raises(dc.SourceError, match=r"SequenceExample.*raw=True"):
+        rows_of(dc.read_tfrecord(write(tmp_path / "a", tfrecord([record]))))

@@ -185,3 +185,25 @@ def test_the_image_structs_of_hugging_face():
 def test_refusals(options, message):
     with pytest.raises(ValueError, match=message):
         list(source(b"").decode_image(**options))
+
+
+@pytest.mark.parametrize("shape", [(20, 640), (640, 20), (16, 112), (32, 100)])
+def test_one_side_shrinks_and_the_other_does_not(shape):
+    stripes = np.indices(shape)[int(shape[1] > shape[0])] % 3 == 0
+    image = Image.fromarray(stripes.astype(np.uint8) * 255)
+    pixels = decoded(encoded(image, "PNG"), 32, crop="none", mode="L")
+    assert distance(pixels, image.resize((32, 32), Image.BILINEAR)) < 20
+
+
+@pytest.mark.parametrize("kind", [pa.binary(), pa.null()])
+def test_an_image_that_holds_only_a_path(kind, tmp_path):
+    def read(path):
+        column = pa.array([{"path": str(path)}], pa.struct({"bytes": kind, "path": pa.string()}))
+        return next(iter(dc.from_arrow(pa.table({"image": column})).decode_image()))["image"]
+
+    scene().save(tmp_path / "a.png")
+    assert distance(read(tmp_path / "a.png"), scene()) == 0
+    with pytest.raises(dc.SourceError, match=r"only the path .*b\.png.*no such file"):
+        read(tmp_path / "b.png")
+    with pytest.raises(dc.SourceError, match=r"only the path 'a\.png'.*absolute"):
+        read("a.png")

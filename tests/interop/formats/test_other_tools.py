@@ -58,6 +58,25 @@ def test_pandas_json_feather_and_partitions(tmp_path):
     assert served(dc.read_parquet(path, filter=filters)) == records(pd.read_parquet(path, filters=filters))
 
 
+@pytest.mark.parametrize("suffix", ["parquet", "feather"])
+def test_pandas_index_in_some_shards(suffix, tmp_path):
+    frame = pd.DataFrame({"x": range(5)})
+    for number, part in enumerate([frame, frame.iloc[[0, 1, 4]]]):
+        getattr(part, f"to_{suffix}")(tmp_path / f"{number}.{suffix}")
+    read = dc.read_parquet if suffix == "parquet" else dc.read_arrow
+    assert rows_of(read(tmp_path)) == [{"x": x} for x in (0, 1, 2, 3, 4, 0, 1, 4)]
+
+
+def test_polars_categoricals(tmp_path):
+    polars = pytest.importorskip("polars")
+    kinds = {"one": polars.Categorical, "enum": polars.Enum(["a", "b"]), "many": polars.List(polars.Categorical)}
+    frame = polars.DataFrame({"one": ["a", None], "enum": ["b", "a"], "many": [["x", "y"], []]}, kinds)
+    frame.write_ipc(tmp_path / "a.arrow")
+    frame.write_parquet(tmp_path / "a.parquet")
+    for source in (dc.read_arrow(tmp_path / "a.arrow"), dc.read_parquet(tmp_path / "a.parquet"), dc.from_arrow(frame)):
+        assert rows_of(source) == frame.to_dicts()
+
+
 def test_hugging_face(tmp_path):
     extra = {
         "tokens": [list(range(i % 5)) for i in range(COUNT)],
