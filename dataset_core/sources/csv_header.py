@@ -16,6 +16,12 @@ _VALUE = re.compile(
 )
 
 
+def check_names(names: tuple[str, ...], rows: pa.RecordBatch, file: str) -> None:
+    """pandas leaves its index unnamed, and a delimiter at the end of each line makes an empty column. No other is."""
+    if any(not name and any(rows[i].to_pylist()) for i, name in enumerate(names) if i):
+        _refuse(list(names), file)
+
+
 def check_header(sample: pa.RecordBatch, file: str) -> None:
     """Refuses names that look like the values beneath them, unless another name shows the row to be a header."""
     names = ["" if name == f"Unnamed: {i}" else name for i, name in enumerate(sample.schema.names)]
@@ -23,17 +29,19 @@ def check_header(sample: pa.RecordBatch, file: str) -> None:
     positions = list(map(str, range(len(names))))
     if names in (positions, ["", *positions[:-1]]):  # as pandas names the columns of an array
         return
-    # pandas leaves its index unnamed, and a delimiter at the end of each line makes an empty column.
-    unnamed = any(not name and any(values) for name, values in zip(names[1:], columns[1:], strict=True))
     numeric = any(map(_FRACTION.fullmatch, names)) or all(map(str.isdigit, names))
     others = [row for row in zip(*columns, strict=True) if list(row) != names]
     columns = [[row[i] for row in others if row[i] not in NULL_VALUES] for i in range(len(names))]
     alike = any(map(_is_like, names, columns)) and not any(map(_stands_out, names, columns))
-    if unnamed or numeric or alike:
-        raise SourceError(
-            f"the first row of {file}, {names[:20]}, does not look like a header. {HINT} If it is the header, pass "
-            "header=True."
-        )
+    if numeric or alike:
+        _refuse(names, file)
+
+
+def _refuse(names: list[str], file: str) -> None:
+    raise SourceError(
+        f"the first row of {file}, {names[:20]}, does not look like a header. {HINT} If it is the header, pass "
+        "header=True."
+    )
 
 
 def _is_like(name: str, values: list[str]) -> bool:

@@ -184,6 +184,8 @@ class CsvSource(StreamSource):
         except pa.ArrowInvalid as error:
             raise SourceError(f"cannot parse {label} after line {line}: {error}. {csv_header.HINT}") from None
         batch = next(iter(table.combine_chunks().to_batches()), None) or pa.RecordBatch.from_pylist([], table.schema)
+        if header and not self.header:
+            csv_header.check_names(header, batch.slice(1), label)
         return batch.slice(1) if header else batch
 
 
@@ -220,7 +222,8 @@ def _with_problems(chunk: bytes, dialect: _Dialect, columns: tuple[str, ...], la
             f"line {line} of {label} is cut short or has other fields than the first row. Expected "
             f"{row.expected_columns} columns, got {row.actual_columns}: {row.text[:100]!r}. {csv_header.HINT}"
         )
-    return table.append_column(_PROBLEM, pa.array(problems, pa.string()))
+    blank = [row.number - 1 for row in ragged if not row.text.strip()]
+    return table.append_column(_PROBLEM, pa.array(problems, pa.string())).take(np.delete(np.arange(len(table)), blank))
 
 
 def _line_start(chunk: bytes, row: bytes, start: int) -> int:

@@ -19,6 +19,7 @@ ROWS = [{"id": "007", "name": "Zoë", "x": 1.5}, {"id": "12", "name": "B", "x": 
         ("id,name,x\n007,Zoë,1.5\n12,B,1234\n", {}),
         ("\ufeffid,name,x\r\n007,Zoë,1.5\r\n12,B,1234", {}),
         ("\n\nid,name,x\r007,Zoë,1.5\r\r12,B,1234\r\r", {}),
+        ("id,name,x\n007,Zoë,1.5\n  \n12,B,1234\n", {}),
         ('"id","name","x"\n"007","Zoë","1.5"\n"12","B","1234"\n', {}),
         ("id ; name ;x\n007;Zoë; 1.5\n12;B;1.234e3 \n", {}),
         ("id\tname\tx\n007\tZoë\t1.5\n12\tB\t1234\n", {}),
