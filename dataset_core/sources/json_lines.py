@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dataset_core.arrays import surprises
+from dataset_core.arrays.widening import spell
 from dataset_core.errors import SchemaError, SourceError
 from dataset_core.sources import json_arrays, json_arrow, json_types, schemas, text
 from dataset_core.sources.bad_records import BadRecords, failing
@@ -122,7 +123,7 @@ class JsonSource(StreamSource):
             try:
                 columns.append(build(values))
             except ValueError:
-                wider = schemas.code(json_types.wider(values, kind))
+                wider = spell(json_types.wider(values, kind))
                 for at in failing(values, build):
                     keep(at, name, (_reason(name, kind, values[at], build), wider))
                     values[at] = None
@@ -135,7 +136,7 @@ class JsonSource(StreamSource):
                 for key in itertools.filterfalse(known.__contains__, row):
                     keep(at, key, (f"it has the new key {key[:100]!r}", "pa.json_()"))
         entries: list[bytes | None] = [None] * len(rows)
-        codes = {name: schemas.code(kind) for name, kind in self.declared.items()} if misfits else {}
+        codes = {name: spell(kind) for name, kind in self.declared.items()} if misfits else {}
         for at, some in kept.items():
             place = _place(batch, at, label) if at in misfits else ""
             entries[at] = surprises.Entry(some, misfits.get(at, {}), place, codes).encode()

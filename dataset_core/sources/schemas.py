@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import pyarrow as pa
 
 from dataset_core.arrays.types import map_type, plain_type
+from dataset_core.arrays.widening import spell_schema
 from dataset_core.errors import SchemaError
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0")
@@ -95,18 +96,7 @@ def refuse_new(names: Iterable[str], schema: pa.Schema, place: str) -> None:
 
 def advice(kinds: Mapping[str, pa.DataType]) -> str:
     """The argument to paste."""
-    return "schema={" + ", ".join(f"{name!r}: {code(kind)}" for name, kind in kinds.items()) + "}"
-
-
-def code(kind: pa.DataType) -> str:
-    if isinstance(kind, pa.JsonType):
-        return "pa.json_()"
-    if pa.types.is_struct(kind):
-        return "pa.struct({" + ", ".join(f"{f.name!r}: {code(f.type)}" for f in kind) + "})"
-    if pa.types.is_list(kind):
-        return f"pa.list_({code(kind.value_type)})"
-    names = {"double": "float64", "float": "float32", "bool": "bool_"}
-    return f"pa.{names.get(str(kind), kind)}()"
+    return f"schema={spell_schema(kinds)}"
 
 
 def first_bad(rows: pa.Array, attempt: Callable[[pa.Array], object]) -> int:
