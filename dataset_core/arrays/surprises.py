@@ -7,17 +7,17 @@ rows. For these it has the values as they were written, which go to whoever take
 """
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dataset_core.errors import SchemaError
 
 NAME = "__surprises__"
-FIELD = pa.field(NAME, pa.binary())
+FIELD = pa.field(NAME, pa.binary())  # after a function
+SOURCE_FIELD = FIELD.with_metadata({"rows": "json"})  # beside columns that were parsed from JSON
 _MISFIT, _FITS = b"!", b"="  # an entry's first byte
 _MOST_ADVISED = 20
 
@@ -27,6 +27,10 @@ class Entry(NamedTuple):
     misfits: dict[str, tuple[str, str]]  # for some of `values`: what is wrong, and the code of a type that holds it
     place: str = ""
     declared: Mapping[str, str] = {}  # the code of the types in the user's schema=
+
+    def only(self, keys: Sequence[str]) -> "Entry":
+        values, misfits = ({key: each[key] for key in keys if key in each} for each in (self.values, self.misfits))
+        return self._replace(values=values, misfits=misfits)
 
     def encode(self) -> bytes | None:
         if not self.misfits:
@@ -38,14 +42,21 @@ def carries(schema: pa.Schema) -> bool:
     return bool(schema.get_field_index(NAME) >= 0)
 
 
+def hidden(*schemas: pa.Schema) -> list[pa.Field]:
+    """The field for rows that come from any of these, if they need one."""
+    return sorted((each.field(NAME) for each in schemas if carries(each)), key=lambda field: not field.metadata)[:1]
+
+
 def visible(schema: pa.Schema) -> pa.Schema:
     return schema.remove(schema.get_field_index(NAME)) if carries(schema) else schema
 
 
+def has_entries(batch: pa.RecordBatch) -> bool:
+    return carries(batch.schema) and batch[NAME].null_count < len(batch)
+
+
 def has_misfits(batch: pa.RecordBatch) -> bool:
-    if not carries(batch.schema) or (column := batch[NAME]).null_count == len(column):
-        return False
-    return bool(pc.any(pc.starts_with(column, _MISFIT)).as_py())
+    return has_entries(batch) and any(text.startswith(_MISFIT) for text in batch[NAME].drop_null().to_pylist())
 
 
 def typed(batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -62,10 +73,9 @@ def select(batch: pa.RecordBatch, names: Sequence[str]) -> pa.RecordBatch:
     if (column := batch[NAME]).null_count < len(column):
         kept: list[bytes | None] = [None] * len(column)
         for row, entry in _entries(column):
-            values, misfits = ({key: each[key] for key in names if key in each} for each in entry[:2])
-            kept[row] = entry._replace(values=values, misfits=misfits).encode()
+            kept[row] = entry.only(names).encode()
         column = pa.array(kept, FIELD.type)
-    return batch.select(names).append_column(FIELD, column)
+    return batch.select(names).append_column(batch.field(NAME), column)
 
 
 def arranged(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
@@ -75,24 +85,61 @@ def arranged(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     return pa.RecordBatch.from_arrays(batch.select(schema.names).columns, schema=schema)
 
 
-def keeps_lists(kind: pa.DataType, nested: bool = False) -> bool:
-    """Whether a column of JSON rows has lists inside its values, which stay Python's lists and not arrays."""
+def row_columns(batch: pa.RecordBatch) -> Iterator[tuple[str, pa.Array, bool]]:
+    """Each visible column's name and array, and whether its lists stay Python's, as those nested in JSON do."""
+    of_json = carries(batch.schema) and bool(batch.field(NAME).metadata)
+    for name, array in zip(batch.schema.names, batch.columns, strict=True):
+        if name != NAME:
+            yield name, array, of_json and _has_nested_lists(array.type)
+
+
+def _has_nested_lists(kind: pa.DataType, nested: bool = False) -> bool:
     children = (kind.field(i).type for i in range(kind.num_fields))
-    return (nested and pa.types.is_list(kind)) or any(keeps_lists(child, True) for child in children)
+    return (nested and pa.types.is_list(kind)) or any(_has_nested_lists(child, True) for child in children)
 
 
-def restored(rows: Iterable[dict[str, Any]], column: pa.Array) -> Iterator[dict[str, Any]]:
-    """The rows of the visible columns, with what the hidden `column` holds."""
-    if column.null_count < len(column):
+def restored(rows: Iterable[dict[str, Any]], batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
+    """The rows of a batch's visible columns, with what its hidden one holds."""
+    if has_entries(batch):
         rows = list(rows)
-        for row, entry in _entries(column):
+        for row, entry in _entries(batch[NAME]):
             rows[row].update(entry.values)
     return iter(rows)
 
 
+def set_aside(
+    batch: pa.RecordBatch, made: Sequence[Sequence[Any]], given: Mapping[str, Sequence[Any]], own: Container[str]
+) -> None:
+    """Hides again what a function passed along. `made` has the rows that came of each of the batch's, and is changed.
+
+    `given` has the values of the visible columns. The function's `own` columns can hold whatever it put there.
+    """
+    for at, entry in _entries(batch[NAME][: len(made)]):
+        for row in (each for each in made[at] if isinstance(each, dict)):
+            keys = [key for key in entry.values if key in row and key not in own and _same(row[key], entry.values[key])]
+            for key in keys:
+                if key in given:
+                    row[key] = given[key][at]
+                else:
+                    del row[key]
+            row[NAME] = entry.only(keys).encode()
+
+
+def taken_from(rows: Sequence[Any]) -> pa.Array:
+    """The hidden column of rows that have been through `set_aside`."""
+    return pa.array([row.pop(NAME, None) if isinstance(row, dict) else None for row in rows], FIELD.type)
+
+
+def _same(value: Any, parsed: Any) -> bool:
+    try:
+        return json.dumps(value) == json.dumps(parsed)
+    except (TypeError, ValueError):
+        return False
+
+
 def _entries(column: pa.Array) -> Iterator[tuple[int, Entry]]:
-    entries = (Entry(*json.loads(text[1:])) for text in column.drop_null().to_pylist())
-    return zip(np.flatnonzero(column.is_valid()).tolist(), entries, strict=True)
+    texts = zip(np.flatnonzero(column.is_valid()).tolist(), column.drop_null().to_pylist(), strict=True)
+    return ((row, Entry(*json.loads(text[1:]))) for row, text in texts if text)  # a filler row's is empty
 
 
 def _refusal(entries: list[Entry], schema: pa.Schema) -> SchemaError:
@@ -108,7 +155,7 @@ def _refusal(entries: list[Entry], schema: pa.Schema) -> SchemaError:
     advice = f"Give read_json {', or '.join(ways)}. " if ways else ""
     return SchemaError(
         f"{first.place} does not fit the types of the first rows: {next(iter(first.misfits.values()))[0]}. {advice}"
-        "A `map` straight after read_json gets every row as it is."
+        "Row functions get every row as it is."
     )
 
 

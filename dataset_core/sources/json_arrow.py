@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 import pyarrow.json
 from numpy.typing import NDArray
 
-from dataset_core.arrays.types import holds_json
 from dataset_core.sources import ranges
 
 _STRING = r'"(?:[^"\\]|\\.)*"'
@@ -39,7 +38,7 @@ def are_braced(lines: pa.Array) -> bool:
 def parse(lines: pa.Array, schema: pa.Schema, ignores_others: bool) -> list[pa.Array] | None:
     """The columns, or None unless every line is an object that fits. A JSON column fits while it is all null."""
     kinds = [pa.null() if isinstance(kind, pa.JsonType) else kind for kind in schema.types]
-    if any(map(holds_json, kinds)) or not are_braced(lines):
+    if any("extension<" in str(kind) for kind in kinds) or not are_braced(lines):
         return None
     try:
         if ignores_others:

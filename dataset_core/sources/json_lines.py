@@ -85,7 +85,7 @@ class JsonSource(StreamSource):
         if not names:
             raise SourceError(f"{next(iter(samples))} has no rows with keys, so the columns are unknown")
         kinds = [self.declared[name] if name in self.declared else json_types.infer(_of(rows, name)) for name in names]
-        return pa.schema([*zip(names, kinds, strict=True), surprises.FIELD])
+        return pa.schema([*zip(names, kinds, strict=True), surprises.SOURCE_FIELD])
 
     def decode(self, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema) -> pa.RecordBatch:
         visible, lines, chosen = surprises.visible(schema), batch["text"], self.columns is not None
