@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dataset_core.arrays import surprises
 from dataset_core.arrays.json_values import from_json
 from dataset_core.arrays.nested import Flags, any_in_each, list_parts, struct_parts, valid_rows
 from dataset_core.arrays.types import (
@@ -30,7 +31,7 @@ class _Lists(enum.Enum):
 
     TYPED = enum.auto()  # in a batch: an array of its dtype, where a null is NaN, NaT or an error
     EXACT = enum.auto()  # in a row: the same, but an object array with None if it holds a null
-    PYTHON = enum.auto()  # inside a map: a list
+    PYTHON = enum.auto()  # inside a map, or nested in JSON: a list
 
 
 def aligned_copy(array: NDArray[Any]) -> NDArray[Any]:
@@ -60,13 +61,13 @@ def to_numpy(array: pa.Array, name: str) -> Column:
 
 def to_rows(batch: pa.RecordBatch) -> Iterator[dict[str, Any]]:
     """Rows of Python scalars, NumPy arrays, dicts and lists of dicts. A null is None."""
-    names = batch.schema.names
-    return as_dicts(names, list(map(to_values, batch.columns, names)))
+    columns = {name: to_values(array, name, plain) for name, array, plain in surprises.row_columns(batch)}
+    return surprises.restored(as_dicts(columns, list(columns.values())), batch)
 
 
-def to_values(array: pa.Array, name: str) -> list[Any]:
+def to_values(array: pa.Array, name: str, python_lists: bool = False) -> list[Any]:
     """What each row has in this column."""
-    return _values(array, name, _Lists.EXACT)
+    return _values(array, name, _Lists.PYTHON if python_lists else _Lists.EXACT)
 
 
 def as_dicts(names: Iterable[str], columns: Sequence[Iterable[Any]]) -> Iterator[dict[str, Any]]:

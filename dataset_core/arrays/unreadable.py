@@ -70,12 +70,12 @@ def column_for_function(array: pa.Array, name: str) -> Any:
         return UnreadableColumn(array, name, error)
 
 
-def values_for_function(array: pa.Array, name: str) -> list[Any]:
+def values_for_function(array: pa.Array, name: str, python_lists: bool = False) -> list[Any]:
     """Halves the column until the rows at fault are alone, so that the others have their values."""
     try:
-        return to_values(array, name)
+        return to_values(array, name, python_lists)
     except _NO_FORM as error:
         if len(array) == 1:
             return [Unreadable(array, name, error)]
     half = len(array) // 2
-    return values_for_function(array[:half], name) + values_for_function(array[half:], name)
+    return [value for part in (array[:half], array[half:]) for value in values_for_function(part, name, python_lists)]

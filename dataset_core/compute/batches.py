@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from dataset_core.arrays import picks
+from dataset_core.arrays import picks, surprises
 from dataset_core.arrays.to_arrow import blank
 from dataset_core.arrays.to_numpy import Column, aligned_copy, as_dicts, to_columns, to_rows
 from dataset_core.arrays.types import ArraySpec, Spec, numpy_dtype, spec_of
@@ -38,7 +38,8 @@ class BatchMaker:
 
     @property
     def output_schema(self) -> pa.Schema:
-        return self.schema.append(pa.field(VALID, pa.bool_())) if self.deal.remainder == "pad" else self.schema
+        schema = surprises.visible(self.schema)
+        return schema.append(pa.field(VALID, pa.bool_())) if self.deal.remainder == "pad" else schema
 
     def element_spec(self, always_full: bool) -> dict[str, Spec]:
         size = self.deal.size if always_full or self.deal.remainder != "keep" else None
@@ -78,6 +79,10 @@ class BatchMaker:
     def split(self, rows: pa.RecordBatch) -> Iterator[Batch]:
         """The batches, each a view of its own part of `rows`."""
         size = self.deal.size
+        if (self.batched or self.batch_format == "arrow") and surprises.carries(rows.schema):
+            if surprises.has_misfits(rows):  # let the batches before the one at fault through
+                return itertools.chain.from_iterable(map(self.split, map(surprises.typed, picks.slices(rows, size))))
+            rows = surprises.typed(rows)
         parts = picks.slices(rows, size)
         if self.batch_format == "arrow":
             return parts

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from dataset_core.arrays import surprises
 from dataset_core.compute.reading import SplitReader, decoded, decoded_parts, reading
 from dataset_core.errors import DataServiceError, SchemaError, SourceError
 from dataset_core.limits import MIB
@@ -121,10 +122,12 @@ class _Members(Source):
         try:
             batch = decoded(self.source, pa.concat_batches(each.batch for each in records), *records[0][1:], schema)
         except (pa.ArrowException, DataServiceError):  # their columns differ, or one is at fault and must be named
-            for each in records:
-                yield from map(_as_batch, decoded_parts(self.source, *each, schema))
-        else:
+            batch = None
+        if batch is not None and not surprises.has_misfits(batch):  # a surprise names its file too
             yield batch
+            return
+        for each in records:
+            yield from map(_as_batch, decoded_parts(self.source, *each, schema))
 
 
 def _as_batch(part: pa.RecordBatch | DataServiceError) -> pa.RecordBatch:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dataset_core.arrays import picks
+from dataset_core.arrays import picks, surprises
 from dataset_core.errors import DataServiceError, SchemaError
 from dataset_core.seeds import derive, seeded_globals
 from dataset_core.stages.base import MOST_TRACEBACK, BlockRun, Stage, StageRun, shortened
@@ -116,6 +116,7 @@ class Chain:
                 with seeded_globals(derive("set up", number)):
                     self._tools[number] = stage.set_up()
             batch = block.held.unpickled(batch) if stage.takes_objects else batch
+            batch = batch if stage.takes_surprises else surprises.typed(batch)
             return stage.apply(batch, replace(run, tool=self._tools[number]))
         except SchemaError as error:
             block.failure = _placed(error, stage.label, block)

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from dataset_core import limits
+from dataset_core.arrays import surprises
 from dataset_core.arrays.types import is_settled
 from dataset_core.compute.bundles import bundle_size, bundled, open_split
 from dataset_core.compute.chain import Chain, Passage
@@ -106,6 +107,7 @@ def _schemas(scan: Scan, schema: pa.Schema, passage: Passage) -> list[pa.Schema]
     """A function that no row ever reaches has no columns, and neither has anything after it."""
     schemas = [schema]
     for stage, batch in itertools.zip_longest(scan.stages, passage.batches[1:]):
+        schema = schema if stage.takes_surprises else surprises.visible(schema)
         schema = stage.output_schema(schema) if len(schema) else schema
         if stage.learns_schema:
             schema = pa.schema([]) if batch is None else batch.schema

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dataset_core.arrays import surprises
 from dataset_core.compute.bundles import bundled, open_split
 from dataset_core.compute.chain import Chain
 from dataset_core.compute.cut import check_inherited
@@ -40,6 +41,7 @@ def _common_schema(schemas: list[pa.Schema]) -> pa.Schema:
     """That of all inputs, in the first one's order. One whose function no row reaches has no say."""
     if len(schemas) == 1:
         return schemas[0]
+    hidden, schemas = surprises.hidden(*schemas), list(map(surprises.visible, schemas))
     known = [(number, dict(zip(s.names, s.types, strict=True))) for number, s in enumerate(schemas) if len(s)]
     first, kinds = known[0] if known else (0, {})
     for number, other in known:
@@ -49,7 +51,7 @@ def _common_schema(schemas: list[pa.Schema]) -> pa.Schema:
                 f"{kinds.get(name, 'missing')} in source {first} and {other.get(name, 'missing')} in source {number}. "
                 "Make them agree with `select`, or with `map_batches` and its schema=."
             )
-    return pa.schema(kinds)
+    return pa.schema([*kinds.items(), *hidden])
 
 
 class Runner:
@@ -147,7 +149,7 @@ class Runner:
         passage = self._chains[block.scan].run(read.batch, run, seeds, prepared.schemas[1:])
         batch = passage.batches[-1] if passage.batches[-1] is not None else no_rows(self._schema)
         if len(self._prepared) > 1:
-            batch = pa.RecordBatch.from_arrays(batch.select(self._schema.names).columns, schema=self._schema)
+            batch = surprises.arranged(batch, self._schema)
         check_row_size(batch.nbytes / max(1, len(batch)), place)
         outcome = pb.Outcome(
             rows=len(batch),

@@ -11,6 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from dataset_core.arrays import surprises
 from dataset_core.errors import ConflictError
 from dataset_core.order.blocks import BlockId
 from dataset_core.order.cursor import expected_parts
@@ -38,10 +39,10 @@ class Saving:
     def describe(self, plan: Plan, description: pb.Description, source_schemas: Sequence[pa.Schema]) -> None:
         """Turns a description of rows into one of receipts, whose schema carries the manifest to begin with."""
         inputs = [
-            f"{info.fingerprint} {derive(schema.to_string(), _dates(scan.source)):016x}"
+            f"{info.fingerprint} {derive(surprises.visible(schema).to_string(), _dates(scan.source)):016x}"
             for scan, info, schema in zip(plan.scans, description.scans, source_schemas, strict=True)
         ]
-        schema = pa.ipc.read_schema(pa.py_buffer(description.schema))
+        schema = surprises.visible(pa.ipc.read_schema(pa.py_buffer(description.schema)))
         cuts = [info.cut for info in description.scans]
         recipe = {
             **self.recipe,
@@ -117,6 +118,7 @@ class Writer:
         if not len(batch) or outcome.HasField("failure"):
             outcome.rows = 0
             return pa.RecordBatch.from_pylist([], self.schema), outcome
+        batch = surprises.typed(batch)
         with self.folder.errors("write"):
             found = self.folder.manifest()
             if found and dataclasses.replace(found, parts=None) == self.manifest:

@@ -141,6 +141,8 @@ class Stage(abc.ABC):
     learns_schema: ClassVar[bool] = False
     #: Whether it calls a function on each row, and so takes any Python objects.
     takes_objects: ClassVar[bool] = False
+    #: Whether it copes with the hidden column of `arrays.surprises`. If not, it gets only rows that fit their types.
+    takes_surprises: ClassVar[bool] = False
     #: The range of input rows that suits a block, given the cost of a row; None for a cheap stage.
     block_rows: ClassVar[range | None] = None
     #: How many rows a block should give, if each block wastes some of one.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from dataset_core.arrays import picks
+from dataset_core.arrays import picks, surprises
 from dataset_core.arrays.hashing import hash_column
 from dataset_core.order.permutations import permutation
 from dataset_core.seeds import scramble
@@ -14,6 +14,8 @@ from dataset_core.stages.base import Stage, StageRun
 
 @dataclass(frozen=True)
 class Select(Stage):
+    takes_surprises = True
+
     columns: tuple[str, ...]
 
     @property
@@ -28,15 +30,18 @@ class Select(Stage):
         return False
 
     def output_schema(self, schema: pa.Schema) -> pa.Schema:
-        return pa.schema([self.column(schema, name) for name in self.columns])
+        fields = [self.column(surprises.visible(schema), name) for name in self.columns]
+        return pa.schema(fields + surprises.hidden(schema))
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch:
-        return batch.select(self.columns)
+        return surprises.select(batch, self.columns)
 
 
 @dataclass(frozen=True)
 class HashFilter(Stage):
     """One side of `split`."""
+
+    takes_surprises = True
 
     key: str
     fraction: float
@@ -55,11 +60,12 @@ class HashFilter(Stage):
         return column == self.key
 
     def output_schema(self, schema: pa.Schema) -> pa.Schema:
-        hash_column(pa.nulls(0, self.column(schema, self.key).type), self.key)
+        hash_column(pa.nulls(0, self.column(surprises.visible(schema), self.key).type), self.key)
         return schema
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch:
-        hashes = scramble(hash_column(batch[self.key], self.key) ^ np.uint64(self.salt))
+        keys = surprises.typed(surprises.select(batch, [self.key]))[0]
+        hashes = scramble(hash_column(keys, self.key) ^ np.uint64(self.salt))
         keep = (hashes < np.uint64(int(self.fraction * 2**64))) == self.below
         run.block.note_survivors(keep)
         return picks.take(batch, np.flatnonzero(keep))
@@ -70,6 +76,7 @@ class Shuffle(Stage):
     """Permutes the rows of a block. Its presence also permutes and interleaves the blocks."""
 
     row_wise = False
+    takes_surprises = True
 
     seed: int
     window_rows: int | None

@@ -4,7 +4,7 @@ import abc
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dataset_core.arrays import carried, picks
+from dataset_core.arrays import carried, picks, surprises
 from dataset_core.arrays.json_values import json_texts
 from dataset_core.arrays.libraries import as_columns
 from dataset_core.arrays.objects import in_row_form, is_plain, snapshot
@@ -94,12 +94,13 @@ class FunctionStage(Stage):
 
 class _RowFunction(FunctionStage):
     takes_objects = True
+    takes_surprises = True
 
     def inputs(self, batch: pa.RecordBatch, run: StageRun) -> Columns:
         columns = {}
-        for name, array in zip(batch.schema.names, batch.columns, strict=True):
+        for name, array, python_lists in surprises.row_columns(batch):
             if array.type != HELD:
-                columns[name] = values_for_function(array, name)
+                columns[name] = values_for_function(array, name, python_lists)
                 continue
             columns[name] = values = run.block.held[name].at(array)
             if types_of(values) & {dict, list, tuple}:
@@ -107,10 +108,10 @@ class _RowFunction(FunctionStage):
         return columns
 
     def call_rows(
-        self, columns: Columns, run: StageRun, finish: Callable[[Any, Any], Any], given: Container[int] = ()
+        self, rows: Iterator[Any], run: StageRun, finish: Callable[[Any, Any], Any], given: Container[int] = ()
     ) -> list[Any]:
         """`finish(result, given)` for each row, up to the one at which the block fails or stops."""
-        rows, results = as_dicts(columns, list(columns.values())), list[Any]()
+        results = list[Any]()
         made = counted = 0
 
         def rows_made() -> int:
@@ -138,7 +139,12 @@ class _RowMaker(_RowFunction):
     """Calls the function on each row and builds a batch of the rows that come back."""
 
     @abc.abstractmethod
-    def outputs(self, columns: Columns, run: StageRun, given: Container[int]) -> list[Any]: ...
+    def results(self, rows: Iterator[Any], run: StageRun, given: Container[int]) -> list[Any]:
+        """One for each row."""
+
+    @abc.abstractmethod
+    def outputs(self, results: list[Any]) -> list[Any]:
+        """The rows in these results."""
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
         inputs = before = self.inputs(batch, run)
@@ -146,9 +152,16 @@ class _RowMaker(_RowFunction):
         if run.schema is None:  # what is passed along is told by its identity, and the function may change dicts
             given.update(carried.array_ids(inputs))
             before = {name: [snapshot(value, given) for value in values] for name, values in inputs.items()}
-        if not (outputs := self.outputs(inputs, run, given)):
+        made = self.results(_rows(batch, inputs), run, given)
+        planned = None if run.schema is None else surprises.visible(run.schema)
+        if not (outputs := self.outputs(made)):
             return None
-        columns, results = columns_of(outputs), Results(self.declared, run.schema)
+        hidden = None
+        if surprises.carries(batch.schema):
+            hidden = pa.nulls(len(outputs), surprises.FIELD.type)
+            if surprises.has_entries(batch):
+                hidden = self._surprises(batch, inputs, made, planned)
+        columns, results = columns_of(outputs), Results(self.declared, planned)
         sources, arrays = dict(zip(batch.schema.names, batch.columns, strict=True)), {}
         for name, kind in results.kinds(columns).items():
             values, source = columns[name], sources.get(name)
@@ -158,7 +171,18 @@ class _RowMaker(_RowFunction):
             else:
                 hint = _carried(batch, before, name, values) if kind is None else OPEN
                 arrays[name] = self._column(values, name, kind, hint, results, run)
-        return results.batch(arrays)
+        output = results.batch(arrays)
+        return output if hidden is None else output.append_column(surprises.FIELD, hidden)
+
+    def _surprises(self, batch: pa.RecordBatch, inputs: Columns, made: list[Any], planned: pa.Schema) -> pa.Array:
+        """Those of JSON rows that the function passed along, which are taken out of its results."""
+        outputs = self.outputs(made)
+        if planned is None:
+            own = set.intersection(*(set(row) if isinstance(row, dict) else set() for row in outputs)) - inputs.keys()
+        else:
+            own = {field.name for field in planned if field.name not in inputs or field != batch.field(field.name)}
+        surprises.set_aside(batch, [self.outputs([each]) for each in made], inputs, own | self.declared.keys())
+        return surprises.taken_from(outputs)
 
     def _column(
         self, values: list[Any], name: str, kind: pa.DataType | None, hint: pa.DataType, results: Results, run: StageRun
@@ -179,10 +203,14 @@ class _RowMaker(_RowFunction):
         return run.block.held.hold(name, HeldColumn(values, HELD if kind is None else kind, self.label, self.declared))
 
 
+def _rows(batch: pa.RecordBatch, inputs: Columns) -> Iterator[dict[str, Any]]:
+    return surprises.restored(as_dicts(inputs, list(inputs.values())), batch)
+
+
 def _given(batch: pa.RecordBatch, inputs: Columns) -> set[int]:
     """The ids of the objects in the input, and of the memory that its arrays are views of."""
     given = set[int]()
-    for kind, values in zip(batch.schema.types, inputs.values(), strict=True):
+    for kind, values in zip(surprises.visible(batch.schema).types, inputs.values(), strict=True):
         if kind == HELD:
             given.update(map(id, values))
         elif type(values[0]) is np.ndarray and values[0].base is not None:
@@ -206,24 +234,28 @@ class Map(_RowMaker):
     def keeps_count(self) -> bool:
         return True
 
-    def outputs(self, columns: Columns, run: StageRun, given: Container[int]) -> list[Any]:
+    def results(self, rows: Iterator[Any], run: StageRun, given: Container[int]) -> list[Any]:
         skipped = len(run.block.skipped)
-        results = self.call_rows(columns, run, snapshot, given)
-        if len(run.block.skipped) == skipped:
-            return results
-        kept = [result is not _SKIPPED for result in results]
-        run.block.note_survivors(np.array(kept))
-        return list(itertools.compress(results, kept))
+        results = self.call_rows(rows, run, snapshot, given)
+        if len(run.block.skipped) > skipped:
+            run.block.note_survivors(np.array([result is not _SKIPPED for result in results]))
+        return results
+
+    def outputs(self, results: list[Any]) -> list[Any]:
+        return [result for result in results if result is not _SKIPPED]
 
 
 class FlatMap(_RowMaker):
     kind = "flat_map"
     never_adds = False
 
-    def outputs(self, columns: Columns, run: StageRun, given: Container[int]) -> list[Any]:
+    def results(self, rows: Iterator[Any], run: StageRun, given: Container[int]) -> list[Any]:
         # A generator may change even its input between two rows.
-        results = self.call_rows(columns, run, _snapshots, given if run.schema is None else ())
+        results = self.call_rows(rows, run, _snapshots, given if run.schema is None else ())
         run.block.note_survivors(np.array(list(map(len, results))))
+        return results
+
+    def outputs(self, results: list[Any]) -> list[Any]:
         return end_to_end(results)
 
 
@@ -243,7 +275,7 @@ class Filter(_RowFunction):
         return without_pickles(schema)
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch:
-        results = self.call_rows(self.inputs(batch, run), run, _truth)
+        results = self.call_rows(_rows(batch, self.inputs(batch, run)), run, _truth)
         keep = np.fromiter(map(bool, results), bool, len(results))
         run.block.note_survivors(keep)
         return picks.take(batch, np.flatnonzero(keep))

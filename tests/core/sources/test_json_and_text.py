@@ -1,5 +1,4 @@
 import numpy as np
-import pyarrow as pa
 import pytest
 
 import dataset_client as dc
@@ -26,9 +25,9 @@ def test_json_variations(tmp_path):
         '\ufeff{"a": 1, "day": "2024-01-02"}\r\n\r\n  {"day": null, "a": 2, "m": {"x": []}} \r\n \n',
     )
     write(tmp_path / "2.jsonl", '{"a": 1.5, "m": {"x": [1], "y": "\\u00e9\\n"}}')
-    assert rows_of(dc.read_json(tmp_path)) == [
+    assert list(dc.read_json(tmp_path)) == [
         {"a": 1.0, "day": "2024-01-02", "m": None},
-        {"a": 2.0, "day": None, "m": {"x": [], "y": None}},
+        {"a": 2.0, "day": None, "m": {"x": []}},
         {"a": 1.5, "day": None, "m": {"x": [1], "y": "é\n"}},
     ]
 
@@ -36,13 +35,16 @@ def test_json_variations(tmp_path):
 @pytest.mark.parametrize(
     "content, message",
     [
-        ('[{"a": 1},\n{"a": 2}]', "line 1 of.*jq -c"),
-        ('{\n  "a": 1\n}\n', "line 2 of.*one whole object"),
+        ('[{"a": 1},\n{"a": 2}', "cut short.*at item 1"),
+        ('[{"a": 1},\n{"a": 2}}', "cut short.*at item 2"),
+        ('[{"a": 1}, 7]', "item 1 of.*not a JSON object"),
+        ('[{"a": 1} {"a": 2}]', "item 0 of.*malformed"),
+        ('[{"a": 1}]\n[{"a": 2}]\n', "goes on after its array.*read_text"),
+        ('{\n  "a": 1\n}\n', "line 1 of.*one whole object"),
+        ('{"a": [{}\n{}]}\n{"a": []},{"a": []}\n', "line 1 of.*malformed"),
         ('null\n{"a": 1}\n', "line 1 of.*not a JSON object"),
         ('{"a": 1}\n\n{"a": 2}{"a": 3}\n', "line 3 of.*malformed"),
         ('{"a": 1}\n{"a": 2},\n', "line 2 of.*malformed"),
-        ('{"a": 1}\n{"a": "x"}\n', r"line 2 of.*Column\(/a\) changed.*columns="),
-        ('{"a": 1}\n{"a": 18446744073709551615}\n', "line 2 of.*uint64"),
         ('{"a": "x"}\n{"a": "é"}\n'.encode("cp1252"), "line 2 of.*encoding="),
     ],
 )
@@ -56,31 +58,3 @@ def test_nan_as_python_writes_it(tmp_path):
     (batch,) = dc.read_json(path).batch(2)
     np.testing.assert_array_equal(batch["x"], [np.nan, 0.5])
     assert batch["s"].tolist() == ['" NaN', "NaN"]
-
-
-def test_options_settle_json_refusals(tmp_path):
-    path = write(tmp_path / "a.jsonl", '{"a": 1, "h": 1, "f": 1e300}\n{"a": "x", "h": 18446744073709551615}\n')
-    pipeline = dc.read_json(path, ["h", "f"], schema={"h": pa.uint64()})
-    assert rows_of(pipeline) == [{"h": 1, "f": 1e300}, {"h": 2**64 - 1, "f": None}]
-
-
-@pytest.mark.parametrize(
-    "late, message, schema",
-    [
-        ('{"a": 1.5}', "1.5", {"a": pa.float64()}),
-        ('{"a": 1, "b": 2}', "new key 'b'", {"b": pa.int64()}),
-        ('{"m": {"x": 1, "y": 2}}', "unexpected field", {"m": pa.struct({"x": pa.int64(), "y": pa.int64()})}),
-    ],
-)
-def test_late_changes_are_named(late, message, schema, tmp_path, monkeypatch, small_chunks):
-    monkeypatch.setattr("dataset_core.sources.streams.RANGE_BYTES", 1 << 20)
-    path = write(tmp_path / "a.jsonl", '{"a": 1, "m": {"x": 1}}\n' * 40 + late)
-    with pytest.raises(dc.SchemaError, match=f"line 41 of .*{message}.*schema="):
-        rows_of(dc.read_json(path))
-    assert len(rows_of(dc.read_json(path, schema=schema))) == 41
-
-
-def test_choosing_columns_drops_no_key_inside_them(tmp_path, small_chunks):
-    path = write(tmp_path / "a.jsonl", '{"a": 1, "m": {"x": 1}}\n' * 40 + '{"m": {"x": 1, "y": 2}}')
-    with pytest.raises(dc.SchemaError, match="'m' has an unexpected field"):
-        rows_of(dc.read_json(path, ["m"]))
