@@ -16,8 +16,7 @@ import pyarrow as pa
 from dataset_core.errors import SchemaError
 
 NAME = "__surprises__"
-FIELD = pa.field(NAME, pa.binary())  # after a function
-SOURCE_FIELD = FIELD.with_metadata({"rows": "json"})  # beside columns that were parsed from JSON
+FIELD = pa.field(NAME, pa.binary())
 _MISFIT, _FITS = b"!", b"="  # an entry's first byte
 _MOST_ADVISED = 20
 
@@ -42,9 +41,15 @@ def carries(schema: pa.Schema) -> bool:
     return bool(schema.get_field_index(NAME) >= 0)
 
 
+def field_for(learned: Iterable[pa.Field]) -> pa.Field:
+    """The hidden field. It notes those of a source's columns whose nested lists are to stay lists in rows."""
+    return FIELD.with_metadata({each.name: str(each.type) for each in learned if _has_nested_lists(each.type)})
+
+
 def hidden(*schemas: pa.Schema) -> list[pa.Field]:
     """The field for rows that come from any of these, if they need one."""
-    return sorted((each.field(NAME) for each in schemas if carries(each)), key=lambda field: not field.metadata)[:1]
+    notes = [each.field(NAME).metadata or {} for each in schemas if carries(each)]
+    return [FIELD.with_metadata({name: kind for each in notes for name, kind in each.items()})] if notes else []
 
 
 def visible(schema: pa.Schema) -> pa.Schema:
@@ -87,10 +92,10 @@ def arranged(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
 
 def row_columns(batch: pa.RecordBatch) -> Iterator[tuple[str, pa.Array, bool]]:
     """Each visible column's name and array, and whether its lists stay Python's, as those nested in JSON do."""
-    of_json = carries(batch.schema) and bool(batch.field(NAME).metadata)
+    noted = (carries(batch.schema) and batch.field(NAME).metadata) or {}
     for name, array in zip(batch.schema.names, batch.columns, strict=True):
         if name != NAME:
-            yield name, array, of_json and _has_nested_lists(array.type)
+            yield name, array, bool(noted) and noted.get(name.encode()) == str(array.type).encode()
 
 
 def _has_nested_lists(kind: pa.DataType, nested: bool = False) -> bool:

@@ -85,7 +85,8 @@ class JsonSource(StreamSource):
         if not names:
             raise SourceError(f"{next(iter(samples))} has no rows with keys, so the columns are unknown")
         kinds = [self.declared[name] if name in self.declared else json_types.infer(_of(rows, name)) for name in names]
-        return pa.schema([*zip(names, kinds, strict=True), surprises.SOURCE_FIELD])
+        schema = pa.schema(zip(names, kinds, strict=True))
+        return schema.append(surprises.field_for(field for field in schema if field.name not in self.declared))
 
     def decode(self, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema) -> pa.RecordBatch:
         visible, lines, chosen = surprises.visible(schema), batch["text"], self.columns is not None

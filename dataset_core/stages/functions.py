@@ -172,7 +172,7 @@ class _RowMaker(_RowFunction):
                 hint = _carried(batch, before, name, values) if kind is None else OPEN
                 arrays[name] = self._column(values, name, kind, hint, results, run)
         output = results.batch(arrays)
-        return output if hidden is None else output.append_column(surprises.FIELD, hidden)
+        return output if hidden is None else output.append_column(batch.field(surprises.NAME), hidden)
 
     def _surprises(self, batch: pa.RecordBatch, inputs: Columns, made: list[Any], planned: pa.Schema) -> pa.Array:
         """Those of JSON rows that the function passed along, which are taken out of its results."""

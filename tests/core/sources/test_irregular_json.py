@@ -81,7 +81,8 @@ def test_a_map_after_shuffle_sees_what_json_loads_gives(seed, tmp_path, monkeypa
     source = dc.read_json(path, columns)
     seen = source.filter(lambda row: True).shuffle(seed).map(lambda row: {"text": canonical(row)})
     assert sorted(row["text"] for row in seen) == sorted(map(canonical, expected))
-    assert list(map(canonical, source)) == list(map(canonical, expected))
+    for same in (source, source.map(lambda row: row)):
+        assert list(map(canonical, same)) == list(map(canonical, expected))
 
 
 def test_regular_columns_are_typed_and_others_hold_json(tmp_path):
