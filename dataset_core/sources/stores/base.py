@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     size: int | None = None  # None if it does not say
     version: int = 0  # a time in nanoseconds, or a `tag`; 0 if it has neither
     is_folder: bool = False
+    written: int = 0  # the time, if `version` is a tag: a listing may have told only that
 
 
 FOLDER = Entry(is_folder=True)
@@ -60,8 +61,9 @@ class File(NamedTuple):
             raise self.changed("it is gone")
         if now.size not in (None, self.size):
             raise self.changed(f"it has {now.size:,} bytes, not {self.size:,}")
-        if now.version != self.version and now.version * self.version > 0:
-            raise self.changed(f"it has another {'modification time' if now.version > 0 else 'ETag'}")
+        version = now.written if now.version < 0 < self.version else now.version
+        if version != self.version and version * self.version > 0:
+            raise self.changed(f"it has another {'modification time' if version > 0 else 'ETag'}")
 
     def changed(self, how: str) -> SourceError:
         return SourceError(
@@ -84,7 +86,7 @@ class Reader(abc.ABC):
 
     @abc.abstractmethod
     def fetch(self, start: int, size: int) -> Bytes:
-        """Several threads may call it at once."""
+        """Unless the store is local, several threads may call it at once."""
 
     def read(self, start: int, size: int) -> Bytes:
         """Exactly these bytes, which must lie within the file."""
@@ -98,9 +100,14 @@ class Reader(abc.ABC):
             raise
         return data
 
+    def read_into(self, start: int, place: memoryview) -> None:
+        place.cast("B")[:] = memoryview(self.read(start, len(place))).cast("B")
+
     def gather(self, pieces: Sequence[tuple[int, int]], in_turn: bool = False) -> list[Bytes]:
         """Reads each start and size, and retries each by itself, as many requests seldom all succeed."""
-        return each(lambda piece: insist("read", self.file, lambda: self.read(*piece)), pieces, in_turn)
+        return each(
+            lambda piece: insist("read", self.file, lambda: self.read(*piece)), pieces, in_turn or self.store.local
+        )
 
     def check(self) -> None:
         self.store.check(self.path, self.file)
@@ -137,6 +144,10 @@ class Store(abc.ABC):
     @abc.abstractmethod
     def reader(self, path: str, file: File) -> Reader: ...
 
+    def dated(self, written: int) -> int:
+        """Some S3 servers list milliseconds, but an object's own header has none."""
+        return written - written % SECOND if self.holds_objects else written
+
     def file(self, path: str, name: str) -> File:
         """Whatever file is there now."""
         entry = self.stat(path)
@@ -146,6 +157,11 @@ class Store(abc.ABC):
 
     def check(self, path: str, file: File) -> None:
         file.expect(self.stat(path))
+
+    def read_whole(self, path: str, file: File, place: memoryview) -> None:
+        with self.reader(path, file) as reader:
+            reader.read_into(0, place)
+            reader.check()
 
     def make_folder(self, path: str) -> None:
         if not self.holds_objects:  # there, it would take rights over the bucket
