@@ -7,7 +7,8 @@ rows. For these it has the values as they were written, which go to whoever take
 """
 
 import json
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,27 +113,43 @@ def restored(rows: Iterable[dict[str, Any]], batch: pa.RecordBatch) -> Iterator[
     return iter(rows)
 
 
-def set_aside(
-    batch: pa.RecordBatch, made: Sequence[Sequence[Any]], given: Mapping[str, Sequence[Any]], own: Container[str]
-) -> None:
-    """Hides again what a function passed along. `made` has the rows that came of each of the batch's, and is changed.
+@dataclass
+class Opening:
+    """Wraps a row function for a batch with entries. It is called with rows that have the hidden column too.
 
-    `given` has the values of the visible columns. The function's `own` columns can hold whatever it put there.
+    The function sees the values as they were written. Those that it passes along are hidden again, except in its
+    `own` columns, which can hold whatever it put there. Each row that it makes gets the hidden column.
     """
-    for at, entry in _entries(batch[NAME][: len(made)]):
-        for row in (each for each in made[at] if isinstance(each, dict)):
-            keys = [key for key in entry.values if key in row and key not in own and _same(row[key], entry.values[key])]
-            for key in keys:
-                if key in given:
-                    row[key] = given[key][at]
-                else:
-                    del row[key]
-            row[NAME] = entry.only(keys).encode()
+
+    function: Callable[..., Any]
+    makes: str  # "row", "rows" or "verdict"
+    own: set[str]
+
+    def __call__(self, row: dict[str, Any], **options: Any) -> Any:
+        text = row.pop(NAME)
+        entry = _decode(text) if text else Entry({}, {})
+        result = self.function(row | _decode(text).values if text else dict(row), **options)
+        if self.makes == "rows":
+            return (self._hidden(each, row, entry) for each in result)
+        return self._hidden(result, row, entry) if self.makes == "row" else result
+
+    def _hidden(self, made: Any, given: dict[str, Any], entry: Entry) -> Any:
+        if not isinstance(made, Mapping):
+            return made
+        self.own.update(made.keys() - given.keys() - entry.values.keys())
+        keys = [
+            key for key in entry.values if key in made and key not in self.own and _same(made[key], entry.values[key])
+        ]
+        kept = {key: given[key] if key in keys else made[key] for key in made if key in given or key not in keys}
+        return kept | {NAME: entry.only(keys).encode()}
 
 
-def taken_from(rows: Sequence[Any]) -> pa.Array:
-    """The hidden column of rows that have been through `set_aside`."""
-    return pa.array([row.pop(NAME, None) if isinstance(row, dict) else None for row in rows], FIELD.type)
+def carried_on(output: pa.RecordBatch, batch: pa.RecordBatch, entries: Sequence[bytes | None] | None) -> pa.RecordBatch:
+    """A row function's output, with a hidden column if its input had one. `entries` are those of an `Opening`."""
+    if not carries(batch.schema):
+        return output
+    column = pa.nulls(len(output), FIELD.type) if entries is None else pa.array(entries, FIELD.type)
+    return output.append_column(batch.field(NAME), column)
 
 
 def _same(value: Any, parsed: Any) -> bool:
@@ -142,9 +159,13 @@ def _same(value: Any, parsed: Any) -> bool:
         return False
 
 
+def _decode(text: bytes) -> Entry:
+    return Entry(*json.loads(text[1:]))
+
+
 def _entries(column: pa.Array) -> Iterator[tuple[int, Entry]]:
     texts = zip(np.flatnonzero(column.is_valid()).tolist(), column.drop_null().to_pylist(), strict=True)
-    return ((row, Entry(*json.loads(text[1:]))) for row, text in texts if text)  # a filler row's is empty
+    return ((row, _decode(text)) for row, text in texts if text)  # a filler row's is empty
 
 
 def _refusal(entries: list[Entry], schema: pa.Schema) -> SchemaError:
