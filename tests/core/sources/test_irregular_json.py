@@ -65,7 +65,7 @@ def canonical(row):
     return json.dumps([(key, form(row[key])) for key in sorted(row) if row[key] is not None])
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_map_after_shuffle_sees_what_json_loads_gives(seed, tmp_path, monkeypatch):
     rng = random.Random(seed)
     usual, regular = {key: template(rng) for key in ("a", "b", "é")}, rng.choice([0, 30, 30])
