@@ -16,6 +16,8 @@ from dataset_core.sources.bad_records import BadRecords, failing
 from dataset_core.sources.base import Split
 from dataset_core.sources.streams import Opened, StreamSource
 
+_PIECE = 1 << 16
+
 
 def next_line(opened: Opened) -> bytes:
     line = opened.stream.readline(limits.ROW_BYTES)
@@ -40,6 +42,13 @@ def line_ends(chunk: bytes) -> NDArray[np.bool_]:
     return ends
 
 
+def _line_starts(chunk: bytes) -> ranges.Offsets:
+    """A piece at a time: a mask of the whole chunk would take fresh pages, which cost more than the search."""
+    data = np.frombuffer(chunk, np.uint8)
+    found = (np.flatnonzero(data[at : at + _PIECE] == ord("\n")) + (at + 1) for at in range(0, len(data), _PIECE))
+    return np.concatenate([np.zeros(1, np.int64), *found])
+
+
 def lines(opened: Opened) -> Iterator[pa.Array]:
     """Arrays of lines that each end in one "\\n", whichever of the three endings they had."""
     for chunk in chunks(opened):
@@ -47,7 +56,7 @@ def lines(opened: Opened) -> Iterator[pa.Array]:
             chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         if not chunk.endswith(b"\n"):
             chunk += b"\n"
-        yield ranges.cut(chunk, np.append(0, np.flatnonzero(line_ends(chunk)) + 1))
+        yield ranges.cut(chunk, _line_starts(chunk))
 
 
 def not_utf8(line: bytes, place: str) -> str:
