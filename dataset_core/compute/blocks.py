@@ -94,7 +94,7 @@ class Computer:
             if node.op == "scan":
                 schema, number = prepared.read[node.count or 0], node.count or 0
                 self._scans[node.number] = Scan(
-                    node, stream.spans(node), plan.sources[number], prepared.splits[number], schema
+                    node, stream.spans(node), plan.sources[number], prepared.splits[number], schema, self._skips
                 )
             else:
                 schema = common_schema([self._schemas[each.number][-1] for each in node.inputs])
@@ -157,14 +157,14 @@ class Computer:
         )
         run.failure, reading = read.failure, time.perf_counter() - began
         passage = self._chain_of(node).run(read.batch, run, self._seeds(node, block), self._schemas[node.number][1:])
-        first_skipped = run.first_skipped
+        first_skipped = read.first_skipped or run.first_skipped
         outcome = pb.Outcome(
             last=read.last,
-            first_row=int(numbers[0]) if isinstance(numbers, range) else 0,
-            skipped=len(run.skipped),
+            first_row=int(numbers[0]) if len(numbers) and node.sizes.sequential else 0,
+            skipped=read.skipped + len(run.skipped),
             first_skipped=to_failure(first_skipped).message if first_skipped else "",
             digest=run.notes.get(0, 0),
-            buckets=None if run.buckets is None else run.buckets.tobytes(),
+            buckets=b"" if run.buckets is None else run.buckets.tobytes(),
         )
         batch = passage.batches[-1]
         return Computed(_NOTHING if batch is None else batch, outcome, [reading, *passage.seconds], run.failure)
@@ -227,7 +227,8 @@ class Computer:
         return outcome
 
     def _passes(self, node: Node, block: Block, seconds: float) -> Computed:
-        began, ledger, outputs, counts, outcome = time.perf_counter(), OnDemand(self), [], [], pb.Outcome()
+        began, ledger, outcome = time.perf_counter(), OnDemand(self), pb.Outcome()
+        outputs, counts = list[pa.RecordBatch](), list[int]()
         plain = not any(each.shuffled or each.op == "shuffle" or self._has_code(each) for each in node.walk())
         for turn in range(block.id.part, block.stop):
             if not (plain and outputs and not outcome.skipped):  # else every pass is like the first

@@ -78,11 +78,9 @@ def settle(
             larger = own.row_bytes > 4 * source_bytes(node) and window_rows(own.row_bytes, budget) < window
             window = _power_of_two(window_rows(own.row_bytes, budget) if larger else window)
             window = node.count if node.op == "shuffle" and node.count else window
-            steps = max(2, min(window, 1024, int(LEAST_WINDOW_BYTES / own.row_bytes))) if node.counts == "steps" else 0
-            sizes, expansion = (
-                Sizes(window_rows=int(node.count or steps if steps else window)),
-                measures[node.inputs[0].number].expansion,
-            )
+            # After `batch` it counts steps, whose size it must not depend on.
+            sizes = Sizes(window_rows=node.count or PLACES if node.counts == "steps" else int(window))
+            expansion = measures[node.inputs[0].number].expansion
             window /= expansion if larger or expansion > 4 else 1
         elif node.op == "repeat" and _is_tiny(node, stream, measures):
             sizes = Sizes(group_rows=1)

@@ -53,8 +53,6 @@ class Source(abc.ABC):
     shareable: ClassVar[bool] = True
     #: Whether `read` may be given only some of the schema's columns, and then saves the work of the others.
     columnar: ClassVar[bool] = False
-    #: The range of rows that suits a block, if each row is slow to get.
-    block_rows: ClassVar[range | None] = None
 
     @abc.abstractmethod
     def inspect(self) -> Listing:

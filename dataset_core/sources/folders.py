@@ -31,7 +31,6 @@ class FolderSource(IndexedSource):
 
     name = "read_files"
     columnar = True
-    block_rows = range(1, 1024)
 
     paths: FileSet
     extensions: tuple[str, ...] | None

@@ -7,14 +7,14 @@ import itertools
 import operator
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from dataset_core.arrays import carried, picks
+from dataset_core.arrays import carried, picks, surprises
 from dataset_core.arrays.collecting import Collector, RowError
 from dataset_core.arrays.json_values import json_texts
 from dataset_core.arrays.libraries import as_columns
@@ -65,7 +65,6 @@ class Tool(NamedTuple):
 class FunctionStage(Stage):
     kind: ClassVar[str]
     learns_schema = True
-    block_rows = range(1, 1024)
 
     function: Callable[..., Any]
     declared: Mapping[str, pa.DataType] = field(default_factory=dict)
@@ -100,17 +99,28 @@ class FunctionStage(Stage):
 
 class _RowFunction(FunctionStage):
     takes_objects = True
+    takes_surprises = True
+    makes: ClassVar[str]
 
     def inputs(self, batch: pa.RecordBatch, run: StageRun) -> Columns:
         columns = {}
-        for name, array in zip(batch.schema.names, batch.columns, strict=True):
+        for name, array, python_lists in surprises.row_columns(batch):
             if array.type != HELD:
-                columns[name] = values_for_function(array, name)
+                columns[name] = values_for_function(array, name, python_lists)
                 continue
             columns[name] = values = run.block.held[name].at(array)
             if types_of(values) & {dict, list, tuple}:
                 columns[name] = list(map(in_row_form, values))
         return columns
+
+    def opened(self, batch: pa.RecordBatch, inputs: Columns, run: StageRun) -> tuple[Columns, StageRun]:
+        """What to call the function with, so that it sees what JSON rows hold beyond their columns."""
+        if not surprises.has_entries(batch):
+            return inputs, run
+        changed = (each.name for each in run.schema or () if each.name not in inputs or each != batch.field(each.name))
+        function = surprises.Opening(run.tool.function, self.makes, {*changed, *self.declared})
+        hidden = {surprises.NAME: batch[surprises.NAME].to_pylist()}
+        return inputs | hidden, replace(run, tool=run.tool._replace(function=function))
 
     def call_rows(
         self, columns: Columns, run: StageRun, call: Callable[[Rows, Function], None], made: Callable[[], int] = int
@@ -169,9 +179,10 @@ class _RowMaker(_RowFunction):
         if run.schema is None:  # what is passed along is told by its identity, and the function may change dicts
             given.update(carried.array_ids(inputs))
             before = {name: [snapshot(value, given) for value in values] for name, values in inputs.items()}
-        if not (columns := self.outputs(inputs, run, given)):
+        if not (columns := self.outputs(*self.opened(batch, inputs, run), given)):
             return None
-        results = Results(self.declared, run.schema)
+        hidden = columns.pop(surprises.NAME, None)
+        results = Results(self.declared, None if run.schema is None else surprises.visible(run.schema))
         sources, arrays = dict(zip(batch.schema.names, batch.columns, strict=True)), {}
         for name, kind in results.kinds(columns).items():
             values, source = columns[name], sources.get(name)
@@ -181,7 +192,7 @@ class _RowMaker(_RowFunction):
             else:
                 hint = _carried(batch, before, name, values) if kind is None else OPEN
                 arrays[name] = self._column(values, name, kind, hint, results, run)
-        return results.batch(arrays)
+        return surprises.carried_on(results.batch(arrays), batch, hidden)
 
     def _column(
         self, values: list[Any], name: str, kind: pa.DataType | None, hint: pa.DataType, results: Results, run: StageRun
@@ -205,7 +216,7 @@ class _RowMaker(_RowFunction):
 def _given(batch: pa.RecordBatch, inputs: Columns) -> set[int]:
     """The ids of the objects in the input, and of the memory that its arrays are views of."""
     given = set[int]()
-    for kind, values in zip(batch.schema.types, inputs.values(), strict=True):
+    for kind, values in zip(surprises.visible(batch.schema).types, inputs.values(), strict=True):
         if kind == HELD:
             given.update(map(id, values))
         elif type(values[0]) is np.ndarray and values[0].base is not None:
@@ -224,6 +235,7 @@ def _carried(batch: pa.RecordBatch, before: Columns, name: str, values: list[Any
 
 class Map(_RowMaker):
     kind = "map"
+    makes = "row"
 
     @property
     def keeps_count(self) -> bool:
@@ -238,6 +250,7 @@ class Map(_RowMaker):
 
 class FlatMap(_RowMaker):
     kind = "flat_map"
+    makes = "rows"
     never_adds = False
 
     def outputs(self, columns: Columns, run: StageRun, given: Container[int]) -> Columns:
@@ -258,6 +271,7 @@ class FlatMap(_RowMaker):
 
 class Filter(_RowFunction):
     kind = "filter"
+    makes = "verdict"
     learns_schema = False
 
     def output_schema(self, schema: pa.Schema) -> pa.Schema:
@@ -270,7 +284,7 @@ class Filter(_RowFunction):
             for row in rows:
                 verdicts.append(not not function(row))  # noqa: SIM208 (twice as quick as `bool`)
 
-        keep = _survivors(self.call_rows(self.inputs(batch, run), run, call), verdicts, run)
+        keep = _survivors(self.call_rows(*self.opened(batch, self.inputs(batch, run), run), call), verdicts, run)
         return picks.take(batch, np.flatnonzero(keep))
 
 
@@ -279,7 +293,6 @@ class MapBatches(FunctionStage):
     kind = "map_batches"
     row_wise = False
     never_adds = False
-    block_rows = range(16, 65536)
 
     batch_size: int | None = None
     arrow: bool = False

@@ -136,9 +136,9 @@ class Levels:
         finished = sum(1 for entry in level.stuck_on if entry.outcome)
         if level.stuck_at == (place.part, self.eager) and level.finished == finished < len(level.stuck_on):
             self.asked += level.stuck_on
-            for entry in level.stuck_on:
-                if entry.input_rows:
-                    self._level(entry.id)
+            for each in level.stuck_on:
+                if each.input_rows:
+                    self._level(each.id)
             return None
         state = level.progress[1] if level.progress and level.progress[0] == place.part else anchor()
         group, rows = stream.group_rows(node), self._block_rows(node)

@@ -8,8 +8,6 @@ import pytest
 from PIL import Image
 
 import dataset_client as dc
-from dataset_core.sources.python import feeding
-from dataset_core.stages.functions import Map
 
 
 @dataclass
@@ -40,15 +38,11 @@ class Items:
         return item(n)
 
 
-def generated(function):
-    return dc.Pipeline.from_source(feeding(dc.from_generator(function).plan.scans[0].source, [Map(look)]))
-
-
 SOURCES = {
     "map": lambda: dc.range(200).map(lambda row: item(row["id"])),
     "flat_map": lambda: dc.range(100).flat_map(lambda row: map(item, [2 * row["id"], 2 * row["id"] + 1])),
     "indexable": lambda: dc.from_indexable(Items()).shuffle(),
-    "generator": lambda: generated(lambda: map(item, range(200))).shuffle(),
+    "generator": lambda: dc.from_generator(lambda: map(item, range(200))).shuffle(),
 }
 
 
@@ -63,7 +57,7 @@ def test_a_generators_image_is_an_array_for_all_else():
     def pictures():
         return ({"image": picture(2 * n)} for n in range(100))
 
-    for pipeline in (dc.from_generator(pictures), generated(pictures).filter(lambda row: row["image"].mode)):
+    for pipeline in (dc.from_generator(pictures), dc.from_generator(pictures).filter(lambda row: row["image"].mode)):
         (batch,) = pipeline.batch(100)
         assert batch["image"].tolist() == [np.asarray(row["image"]).tolist() for row in pictures()]
 

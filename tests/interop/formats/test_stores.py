@@ -59,7 +59,7 @@ def test_s3fs(process, service):  # noqa: F811
         assert list(map(int, ids(pipeline, "text"))) == list(range(count))
     assert dc.save(pipeline, "s3://bucket/saved", service, filesystem=filesystem, progress=False) == 31
     assert len(rows_of(dc.load("s3://bucket/saved", filesystem=filesystem))) == 31
-    source = pipeline.plan.scans[0].source
+    source = pipeline.plan.sources[0]
     listed = source.inspect()
     bucket.put("t/30/a.txt", "xx\n")
     with pytest.raises(dc.SourceError, match="changed after"):
