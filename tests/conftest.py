@@ -41,14 +41,15 @@ def cluster():
 
 @pytest.fixture(autouse=True)
 def _nothing_left_behind(request):
-    shared = "service" in request.fixturenames  # its servers outlive the test, with their idle threads
+    # Its servers outlive the test, with their idle threads and their connections to each other.
+    servers = ("dataset-service-rpc", "dataset-service-data") if "service" in request.fixturenames else ()
     threads, children = set(threading.enumerate()), set(psutil.Process().children(recursive=True))
     yield
     dc.shutdown()
 
     def new_threads():
         ours = [each for each in set(threading.enumerate()) - threads if each.name.startswith("dataset-service")]
-        return [each for each in ours if not (shared and each.name.startswith("dataset-service-rpc"))]
+        return [each for each in ours if not each.name.startswith(servers)]
 
     if new_threads():
         request.node.funcargs.clear()

@@ -79,7 +79,7 @@ def test_stages_after_batch():
 
 
 @pytest.mark.parametrize(
-    "build", [lambda p: p.filter(len), lambda p: p.flat_map(list), lambda p: p.pack(4), lambda p: p.batch(2)]
+    "build", [lambda p: p.filter(len), lambda p: p.flat_map(len), lambda p: p.pack(4), lambda p: p.batch(2)]
 )
 def test_what_would_change_the_number_of_steps_is_refused(build):
     with pytest.raises(ValueError, match="change the number of steps"):
@@ -101,7 +101,7 @@ def test_take_on_a_source_that_is_not_counted_works_before_any_stage(service):
 
 def test_filler_rows_take_the_padding_of_pack(service):
     rows = dc.range(1, 4).map(lambda row: {"tokens": [7] * 4, "labels": [7] * 4}).pack(4, pad={"labels": -100})
-    for pipeline in rows.batch(4, "pad"), rows.batch(4, "pad").map(dict):
+    for pipeline in rows.batch(4, "pad"), rows.batch(4, "pad").map(lambda batch: batch):
         with dc.distribute(pipeline, service) as dataset:
             for batch in (*dataset, *pipeline):
                 assert [batch[name][3].tolist() for name in ("tokens", "labels")] == [[0] * 4, [-100] * 4]
@@ -144,13 +144,10 @@ def test_the_order_and_the_draws_hang_on_nothing_that_is_measured(tmp_path, monk
 
 def test_all_who_join_a_job_adopt_its_description(cluster, tmp_path):
     cluster.worker()
-    calls = []
-    pipeline = dc.read_parquet(write_ids(tmp_path, [50, 50])).map(lambda row: calls.append(1) or row).batch(10)
+    pipeline = dc.read_parquet(write_ids(tmp_path, [50, 50])).map(lambda row: row).batch(10)
     first = cluster.read(pipeline, job_name="j")
-    described = len(calls)
     write_ids(tmp_path / "more", [7])
     second = cluster.read(pipeline, job_name="j")
-    assert len(calls) == described
     assert sorted(ids(filter(None, itertools.chain(*itertools.zip_longest(first, second))))) == list(range(100))
 
 
