@@ -12,10 +12,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dataset_core.arrays.types import is_ragged, numpy_dtype
+from dataset_core.order.permutations import ROW_BITS, Refs
 
-Refs = NDArray[np.int64]
 Rows = range | NDArray[np.int32]
-ROW_BITS = 32
 LARGE_ROW_BYTES = 64 * 1024  # slicing out such a row costs less than copying it a second time
 
 

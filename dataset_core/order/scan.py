@@ -228,7 +228,9 @@ class ScanCursor(Cursor):
         if len(outcomes) < len(blocks):
             context.blocked = True
             return None
-        digest = None if failure or self._node.exact else f"{derive([(each.rows, each.digest) for each in outcomes]):016x}"
+        digest = (
+            None if failure or self._node.exact else f"{derive([(each.rows, each.digest) for each in outcomes]):016x}"
+        )
         if self._saved_digest and digest and digest != self._saved_digest:
             context.fail(changed_survivors())
             return None

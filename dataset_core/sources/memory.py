@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from dataset_core.arrays import picks
 from dataset_core.arrays.casts import recast
 from dataset_core.arrays.types import plain_schema
+from dataset_core.order.permutations import ROW_BITS
 from dataset_core.sources.base import IndexedSource, Listing, Split
 
 
@@ -56,5 +57,5 @@ class TableSource(IndexedSource):
         places = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
         starts = np.cumsum([0, *map(len, batches)])
         owners = np.searchsorted(starts, places, side="right") - 1
-        picked = picks.group(owners << picks.ROW_BITS | places - starts[owners])
+        picked = picks.group(owners << ROW_BITS | places - starts[owners])
         return picks.gather([picks.cut(batches[i], some) for i, some in picked.pieces], picked.order)

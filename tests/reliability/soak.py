@@ -50,6 +50,7 @@ class Servers:
 
     def join(self):
         flags = [f"--dispatcher={self.target}", "--processes=1", "--connect-timeout=60", "--drain-seconds=2"]
+        flags += ["--store-bytes=300000"] * (self.rng.random() < 0.3)  # half a window
         self.workers.append(self.start("dataset-worker", *flags))
 
     def inflict(self, fault):
@@ -109,7 +110,9 @@ def soak(protocol, faults, folder, seed=0):
     )
     source = dc.read_parquet(write_ids(folder / "data", [1500, 700, 1800], 500)).filter(lambda row: row["id"] % 7)
     noisy = source.map(lambda row: {**row, "noise": np.random.rand(64), "tail": np.arange(row["id"] % 5)})
-    pipeline = noisy.shuffle(window_rows=1000).repeat().batch(50)
+    # Three levels: reading, the functions before the shuffle, and the one of each batch.
+    shuffled = noisy.map_batches(lambda batch: batch).shuffle(window_rows=1000).repeat().batch(50)
+    pipeline = shuffled.map(lambda batch, rng: {**batch, "draw": rng.random(3)})
     schedule = rng.sample(FAULTS * -(-faults // len(FAULTS)), faults)
     os.environ["DATASET_SERVICE_TOKEN"] = token
     try:
