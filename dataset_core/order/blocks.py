@@ -118,8 +118,9 @@ class Known:
     def block_at(self, place: BlockId, anchor: Callable[[], State | None]) -> Block | None:
         if place in self._by_id:
             return self._by_id[place]
-        before = self._sorted[bisect.bisect(self._sorted, place) - 1] if self._by_id else None
-        return self._by_id[before] if before and before[:3] == place[:3] else None
+        before = reversed(self._sorted[: bisect.bisect(self._sorted, place)])
+        level = itertools.takewhile(lambda name: name[:3] == place[:3], before)
+        return next((block for block in map(self._by_id.__getitem__, level) if block.stop > place.part), None)
 
     def round_end(self, first_copy: int) -> int | None:
         return self._rounds.get(first_copy)

@@ -99,15 +99,17 @@ class Stream:
             return Series(context, node, lambda i: self.build(node.inputs[i], context, copy, lap))
         if node.op == "repeat":
             return Series(context, node, lambda i: self.build(node.inputs[0], context, copy, pass_lap(node, lap, i)))
-        inner, unit, step = self.build(node.inputs[0], context, copy, lap), self._unit(node), self.share.step
+        below = windows.Below(lambda: self.build(node.inputs[0], context, copy, lap), node.inputs[0].exact)
+        unit, step = self._unit(node), self.share.step
         if node.op == "steps":
-            return windows.Steps(inner, step, self.share.remainder)
+            return windows.Steps(below, step, self.share.remainder)
         if node.op == "shuffle":
-            return windows.Shuffle(inner, node.sizes.window_rows, unit, derive(node.seed, copy, lap))
+            return windows.Shuffle(below, node.sizes.window_rows, unit, derive(node.seed, copy, lap))
         if node.op == "buckets":
             steps = max(1, min(STEPS_PER_BUCKET * (node.count or 1), node.sizes.window_rows // step))
             seeds = [each.seed for each in node.walk() if each.op == "scan"]
-            return windows.Buckets(inner, steps, step, derive(copy, lap, *seeds))
+            return windows.Buckets(below, steps, step, derive(copy, lap, *seeds))
+        inner = below.build()
         return Slice(inner, 0, node.count, unit) if node.op == "take" else Slice(inner, node.count or 0, None, unit)
 
     def length(self, node: Node | None = None) -> float | None:

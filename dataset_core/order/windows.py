@@ -3,6 +3,8 @@
 import abc
 import math
 import zlib
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,11 @@ MOST_BUCKETS = 127
 FILLER = (1 << BUCKET_SHIFT) - 1
 
 
+class Below(NamedTuple):
+    build: Callable[[], Cursor]
+    exact: bool
+
+
 class _Windowed(Cursor):
     """Its position is the state below at the start of the window, and a number of rows."""
 
@@ -29,9 +36,9 @@ class _Windowed(Cursor):
     _rows: int  # that it took
     _digest: str | None
 
-    def __init__(self, inner: Cursor, steps: int, step: int) -> None:
-        super().__init__(inner.context)
-        self._inner, self._usual = inner, [steps, step]
+    def __init__(self, below: Below, steps: int, step: int) -> None:
+        self._below, self._inner, self._usual = below, below.build(), [steps, step]
+        super().__init__(self._inner.context)
         self._number = 0
         self._begin()
 
@@ -50,6 +57,8 @@ class _Windowed(Cursor):
 
     def advance(self, count: int, sink: Sink | None) -> int:
         moved = 0
+        if self._window and self._passing and sink is not None:  # it was only passed through so far
+            self._inner, self._window = self._inner_at(self._before), None
         while moved < count and (window := self._window or self._load(sink)):
             step = min(count - moved, self.length(self._rows) - self._row)
             if sink is not None and step:
@@ -66,11 +75,12 @@ class _Windowed(Cursor):
 
     def prepare(self, need: Need, planner: Planner) -> None:
         size = math.prod(self._shape)
+        inner = self._inner_at(self._before) if self._window or self._failed else self._inner
         most = need.most if need.most == math.inf else math.ceil((self._row + need.most) / size) * size
         rows = self._row + need.rows + size  # the next window fills as this one empties
         own = planner.need(rows, most, need.share)
         own.bytes *= 2
-        self._inner.prepare(own, planner)
+        inner.prepare(own, planner)
         need.cover(math.inf if own.met and need.most == math.inf else max(0, rows - own.rows - self._row))
         need.most = 0 if own.met else need.most
 
@@ -86,16 +96,22 @@ class _Windowed(Cursor):
 
     def _begin(self) -> None:
         self._window = self._digest = None
-        self._shape, self._row, self._rows, self._failed = self._usual, 0, 0, False
+        self._shape, self._row, self._rows = self._usual, 0, 0
+        self._failed = self._passing = False
+
+    def _inner_at(self, state: State) -> Cursor:
+        (inner := self._below.build()).restore(state)
+        return inner
 
     def _load(self, sink: Sink | None) -> Sink | None:
-        self._before, window = self._inner.state(), Sink(listed=sink is None or sink.listed)
-        self._rows = self._inner.advance(math.prod(self._shape), window)
+        self._before, window, self._passing = self._inner.state(), Sink(listed=bool(sink and sink.listed)), sink is None
+        unread = self._passing and self._below.exact
+        self._rows = self._inner.advance(math.prod(self._shape), None if unread else window)
         self._failed = self.context.blocked
         if self._failed or not self._rows:
             return None
-        digest = self.digest(window)
-        if self._row > self.length(self._rows) or (self._row and self._digest and digest != self._digest):
+        digest = None if unread else self.digest(window)
+        if self._row > self.length(self._rows) or (self._row and self._digest and digest and digest != self._digest):
             self._failed = True
             self.context.fail(changed_survivors())
             return None
@@ -115,8 +131,8 @@ def _renumbered(refs: Refs, bases: Refs) -> Refs:
 class Shuffle(_Windowed):
     """Permutes each window in full. After `batch`, it permutes whole steps."""
 
-    def __init__(self, inner: Cursor, window: int, step: int, seed: int) -> None:
-        super().__init__(inner, window, step)
+    def __init__(self, below: Below, window: int, step: int, seed: int) -> None:
+        super().__init__(below, window, step)
         self._seed = seed
 
     def arrange(self, window: Sink, rows: int, wanted: range) -> Refs:
@@ -140,8 +156,8 @@ class Buckets(_Windowed):
     What is left of one bucket shares a step with the next, so no row waits for a later window and none is made up.
     """
 
-    def __init__(self, inner: Cursor, steps: int, step: int, seed: int) -> None:
-        super().__init__(inner, steps, step)
+    def __init__(self, below: Below, steps: int, step: int, seed: int) -> None:
+        super().__init__(below, steps, step)
         self._seed = seed
 
     def arrange(self, window: Sink, rows: int, wanted: range) -> Refs:
@@ -168,20 +184,34 @@ class Buckets(_Windowed):
 class Steps(_Windowed):
     """Whole steps: the last is filled up or dropped. Every row of a step gets the bucket of its widest."""
 
-    def __init__(self, inner: Cursor, step: int, remainder: str) -> None:
-        super().__init__(inner, 1, step)
+    def __init__(self, below: Below, step: int, remainder: str) -> None:
+        super().__init__(below, 1, step)
         self._step, self._drops, self._dropped = step, remainder == "drop", 0
 
     def advance(self, count: int, sink: Sink | None) -> int:
         moved = super().advance(min(count, -self._row % self._step), sink)
         if not self.context.blocked and (rows := (count - moved) // self._step * self._step):
-            window = sink and sink.branch()  # many steps at once need no state in between
-            rows = self._inner.advance(rows, window)
-            length = rows - rows % self._step if self.context.blocked else self.length(rows)
-            if sink and window and sink.listed and length:
-                sink.parts.append(self.arrange(window, rows, range(length)))
-            moved += length
+            moved += self._whole_steps(rows, sink)
         return moved if self.context.blocked else moved + super().advance(count - moved, sink)
+
+    def _whole_steps(self, count: int, sink: Sink | None) -> int:
+        """Many at once need no state in between."""
+        before, context, window = self._inner.state(), self.context, sink and sink.branch()
+        rows = self._inner.advance(count, window)
+        if context.blocked and rows % self._step:  # it must not stay in the middle of one
+            failure, context.blocked, context.failure, self._inner = (
+                context.failure,
+                False,
+                None,
+                self._inner_at(before),
+            )
+            rows = self._whole_steps(rows - rows % self._step, sink)
+            context.blocked, context.failure = True, context.failure or failure
+            return rows
+        length = self.length(rows)
+        if sink and window and sink.listed and length:
+            sink.parts.append(self.arrange(window, rows, range(length)))
+        return length
 
     def length(self, rows: int) -> int:
         odd = rows % self._step

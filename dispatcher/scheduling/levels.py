@@ -21,9 +21,8 @@ class _Level:
     blocks: dict[int, Entry] = field(default_factory=dict)  # by first input row
     cuts: int = 0
     lowest: float = 0  # the first row that anything has asked about in this round
-    stuck_at: tuple[int, bool] | None = None  # the row of the last cut that was blocked, and whether it was eager
-    stuck_on: Sequence[Entry] = ()
-    finished: int = 0  # of those, at the time
+    # Of the last blocked cut, eager or not: its row, the blocks that it asked about, and how many were finished.
+    stuck: dict[bool, tuple[int, list[Entry], int]] = field(default_factory=dict)
     progress: tuple[int, State] | None = None
 
     def at(self, row: int) -> Entry | None:
@@ -133,11 +132,11 @@ class Levels:
     def _cut(self, level: _Level, place: BlockId, anchor: Anchor, most: float) -> Entry | None:
         """None while the rows below are not counted. It is not tried again until more of them are."""
         stream, ledger, node = self._stream, self._ledger, self._stream.outline.nodes[place.node]
-        finished = sum(1 for entry in level.stuck_on if entry.outcome)
-        if level.stuck_at == (place.part, self.eager) and level.finished == finished < len(level.stuck_on):
-            self.asked += level.stuck_on
-            for each in level.stuck_on:
-                if each.input_rows:
+        row, asked, finished = level.stuck.get(self.eager, (-1, [], 0))
+        if row == place.part and finished == _finished(asked) < len(asked):
+            self.asked += asked
+            for each in asked:
+                if each.node.op != "scan":
                     self._level(each.id)
             return None
         state = level.progress[1] if level.progress and level.progress[0] == place.part else anchor()
@@ -149,17 +148,21 @@ class Levels:
         rows, before = rows if rows <= most else max(1, -(-int(most) // group)) * group, len(self.asked)
         entry, cut = cut_block(stream, place, state, rows, self, ledger.new_entry, self.eager)
         if entry is None:
-            level.stuck_at, level.stuck_on = (place.part, self.eager), list(dict.fromkeys(self.asked[before:]))
-            level.finished = sum(1 for each in level.stuck_on if each.outcome)
+            asked = list(dict.fromkeys(self.asked[before:]))
+            level.stuck[self.eager] = (place.part, asked, _finished(asked))
             if (progress := cut.progress) and progress != state:
-                level.progress, level.stuck_at, ledger.changed = (place.part, progress), None, True
+                level.progress, level.stuck, ledger.changed = (place.part, progress), {}, True
             return None
         del self.asked[before:]
         entry.turn, level.cuts = level.cuts, level.cuts + 1
         entry.inputs = cast(list[Entry], [each for each in cut.sink.blocks if isinstance(each, Entry)])
-        level.blocks[place.part], entry.siblings, level.stuck_at, level.stuck_on = entry, level.blocks, None, ()
+        level.blocks[place.part], entry.siblings, level.stuck = entry, level.blocks, {}
         ledger.changed |= bool(entry.outcome)  # the end of a level, which those above have yet to see
         return entry
+
+
+def _finished(entries: list[Entry]) -> int:
+    return sum(1 for entry in entries if entry.outcome)
 
 
 def _anchor_after(entry: Entry) -> Anchor:

@@ -94,7 +94,7 @@ def static_owner(
             return owner(next(iter(entry.inputs))) if entry.inputs else roster[entry.turn % size]
         if mode != pb.DATA and files[node.count or 0] >= size:
             split = entry.ledger.stream.spans(node).spans[block.split].splits.start
-            return roster[scans[node.count or 0].split_files[split] % size]
+            return roster[(block.split if node.sizes.bundle else scans[node.count or 0].split_files[split]) % size]
         return roster[(block.split + block.part) % size]
 
     return owner

@@ -125,7 +125,10 @@ class Job:
         """Brings every ledger that has changed up to date with its readers."""
         for iteration in list(self.active):
             for zone in iteration.zones.values():
-                while zone.ledger.changed:
+                # What is left after these waits for the next call, so that no job can keep the others from their turns.
+                for _ in range(8):
+                    if not zone.ledger.changed:
+                        break
                     breadth = max(1, self.executors) * (zone.ledger.timing.depth + 2)
                     zone.plan(breadth, room)
             self._tidy(iteration)

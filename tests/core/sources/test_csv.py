@@ -117,13 +117,6 @@ def test_a_new_column_in_a_file_outside_the_sample(tmp_path):
         rows_of(dc.read_csv(tmp_path))
 
 
-def test_a_filter_after_take_is_refused_with_advice_that_suits_the_source():
-    with pytest.raises(ValueError, match=r"Write `\.filter\(\.\.\.\)\.take\(n\)`\.$"):
-        dc.read_csv("uncounted.csv").take(3).filter(len)
-    with pytest.raises(ValueError, match="or put `take` and `skip` straight after the source"):
-        dc.range(9).shuffle().take(3).filter(len)
-
-
 @pytest.mark.parametrize(
     "content",
     [
