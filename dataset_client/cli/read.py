@@ -84,9 +84,8 @@ def _format_of(paths: list[str]) -> str:
         found = {told(name) for name in names} - {None}
         found = found - {"csv", "json", "text"} or found  # those lie beside other formats as notes
     if len(found) != 1:
-        raise ValueError(
-            f"the names in {redact(paths[0], whole_queries=True)} do not tell one format. Pass --format {'|'.join(_SUFFIXES)}"
-        )
+        shown = redact(paths[0], whole_queries=True)
+        raise ValueError(f"the names in {shown} do not tell one format. Pass --format {'|'.join(_SUFFIXES)}")
     return str(found.pop())
 
 

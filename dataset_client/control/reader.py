@@ -116,7 +116,7 @@ class Reader:
         self.computed += update.progress + len(update.deliveries)
         for told in update.deliveries:
             if told.turn == self._turn:
-                self._told.append(Chunk(pb.Delivery.FromString(told.SerializeToString()), self.reading))
+                self._told.append(Chunk(told, self.reading))
                 self._rounds.update(told.rounds)
                 if told.ends_stream and not self.told_all:
                     self.told_all = True

@@ -37,11 +37,13 @@ def _row_bytes(array: pa.Array) -> NDArray[np.int64] | int:
 class _Watched(Source):
     """Shows each batch of records, with its first row, before it is decoded."""
 
-    name = "watched"
     counted = False
 
     source: Source
     show: Callable[[pa.RecordBatch, int], None]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.source.name)
 
     def inspect(self) -> Listing:
         return self.source.inspect()

@@ -77,7 +77,7 @@ def settle(
             window = min(window_rows(source_bytes(node), budget), 1 << 20)
             larger = own.row_bytes > 4 * source_bytes(node) and window_rows(own.row_bytes, budget) < window
             window = _power_of_two(window_rows(own.row_bytes, budget) if larger else window)
-            window = node.count if node.op == "shuffle" and node.count else window
+            window = (node.count or window) if node.op == "shuffle" else window
             # After `batch` it counts steps, whose size it must not depend on.
             sizes = Sizes(window_rows=node.count or PLACES if node.counts == "steps" else int(window))
             expansion = measures[node.inputs[0].number].expansion

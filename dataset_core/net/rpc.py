@@ -11,7 +11,7 @@ import grpc
 import tenacity
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from dataset_core import limits
+from dataset_core import limits, release
 from dataset_core.errors import (
     AuthenticationError,
     DataServiceError,
@@ -70,7 +70,7 @@ class Credentials:
 
     @property
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        return (("authorization", f"Bearer {self.token}"),)
+        return (("authorization", f"Bearer {self.token}"), (release.HEADER, release.RELEASE))
 
     def channel(self, address: str) -> grpc.Channel:
         options = channel_options()

@@ -60,7 +60,7 @@ class SnapshotSource(Source):
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
         file, file_format = split.locator
-        with self.folder.paths.reader(file if isinstance(file, File) else File(split.file, file)) as reader:  # 0.2.0
+        with self.folder.paths.reader(file) as reader:
             for batch in formats.read(handles.unchecked(reader), file_format, schema.names, batch_rows):
                 reader.check()
                 yield batch

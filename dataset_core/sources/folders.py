@@ -61,11 +61,11 @@ class FolderSource(IndexedSource):
         return Listing(schema, [split], self.paths.identify(found, labels), contents=contents)
 
     def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> pa.RecordBatch:
-        table, sizes, *rest = split.locator  # 0.2.0 kept no more
+        table, sizes, versions, lister = split.locator
         picked = table.take(places := np.asarray(rows))
         if "bytes" in schema.names:
-            versions, lister = (rest[0][places].tolist(), rest[1]) if rest else (repeat(0), None)
-            wanted = list(map(File, picked["path"].to_pylist(), sizes[places].tolist(), versions, repeat(lister)))
+            fields = picked["path"].to_pylist(), sizes[places].tolist(), versions[places].tolist()
+            wanted = list(map(File, *fields, repeat(lister)))
             picked = picked.append_column("bytes", self._contents(wanted, np.append(0, sizes[places].cumsum())))
         return picked.select(schema.names)
 

@@ -101,8 +101,7 @@ class ParquetSource(Source):
         )
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
-        group, version, constants, *rest = split.locator  # 0.2.0 kept no more
-        file, unit = rest or (self.paths.unlisted(split.file), None)
+        group, version, constants, file, unit = split.locator
         with self.paths.reader(file) as stored:
             try:
                 if file.size <= TINY_FILE_BYTES:  # one request, and the footer is parsed once

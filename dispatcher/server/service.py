@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import grpc
 
-from dataset_core import report
+from dataset_core import release, report
 from dataset_core.errors import DataServiceError, DeadlineError, UnavailableError
 from dataset_core.net import rpc
 from dataset_core.protos import service_pb2 as pb
@@ -55,8 +55,10 @@ class Service(DispatcherServicer):
         self._relay.keep(self._state.cluster.workers)
 
     @contextlib.contextmanager
-    def _call(self, context: grpc.ServicerContext) -> Iterator[None]:
+    def _call(self, context: grpc.ServicerContext, peer: str = "client") -> Iterator[None]:
         try:
+            stated = dict(context.invocation_metadata()).get(release.HEADER)
+            release.check_peer(None if stated is None else str(stated), peer)
             yield
         except UnavailableError as error:
             context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
@@ -132,7 +134,7 @@ class Service(DispatcherServicer):
             is_member=lambda: hello.id in state.cluster.workers,
             lose=lambda: state.worker_left(hello.id, "its connection closed"),
         )
-        with self._call(context):
+        with self._call(context, "worker"):
             yield from self._converse(stream, request_iterator, lambda: state.worker_joined(hello))
 
     def Read(
