@@ -98,8 +98,8 @@ def unsettled(bundle: int) -> Sizes:
 
 def _is_tiny(node: Node, stream: Stream, measures: Mapping[int, Measures]) -> bool:
     rows = sum(stream.spans(each).rows for each in node.walk() if each.op == "scan")
-    rows *= math.prod(max(1.0, measures[each.number].expansion) for each in node.walk())
-    return rows <= DRAW_ROWS and node.counts == "rows" and not node.inputs[0].uses("repeat", "mix")
+    expansion = math.prod(max(1.0, measures[each.number].expansion) for each in node.walk())
+    return rows * expansion <= DRAW_ROWS and node.counts == "rows" and not node.inputs[0].uses("repeat", "mix")
 
 
 def _of_scan(node: Node, spans: Spans, info: pb.ScanInfo, source: SourceSizes, window: float) -> Sizes:
