@@ -156,12 +156,19 @@ class Ledger:
             entry.notice = pb.Locations(blocks=[stored]).SerializeToString()
             worker.held[entry] = None
             worker.held_bytes += entry.size
-        self._note_change()
+        self.computed += 1
+        # While much work is waiting anyway, a lower block changes nothing unless it is the last to hold a reader up.
+        self.changed = (
+            self.changed
+            or len(self.missing) <= self.timing.depth
+            or entry.id.node in self.stream.top_nodes
+            or (entry in self.awaited and all(each.outcome for each in self.awaited))
+        )
 
     def fail(self, entry: Entry, failure: pb.Failure) -> None:
         self._cancel(entry)
         entry.outcome, entry.failure = entry.outcome or pb.Outcome(failure=failure), failure
-        self._note_change()
+        self.changed = True
 
     def evict(self, entry: Entry) -> None:
         """Frees the block. If it is still wanted, it will be computed again."""
@@ -185,9 +192,6 @@ class Ledger:
         elif not entry.attempts and not entry.settled:
             self.missing[entry] = self._backlog[self] = None
             self.changed |= bool(entry.outcome)  # its inputs are wanted again
-
-    def _note_change(self) -> None:
-        self.changed, self.computed = True, self.computed + 1
 
     def _cancel(self, entry: Entry) -> None:
         for attempt in entry.attempts:

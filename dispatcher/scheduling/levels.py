@@ -112,10 +112,10 @@ class Levels:
         need.most = 0
 
     def _block_rows(self, node: Node) -> int:
-        """Fewer where the stream is so short that executors would stand idle."""
-        stream = self._stream
+        """Fewer where the stream is so short that executors would stand idle, or the stores are small."""
+        stream, cost = self._stream, self._ledger.costs[node.number]
         most = stream.estimate(node.inputs[0]) / self._breadth if node.stages else math.inf
-        return self._ledger.costs[node.number].block_rows(stream, node, most)
+        return cost.block_rows(stream, node, min(most, self._room / 2 / max(1.0, cost.bytes)))
 
     def _first_level(self, name: BlockId) -> Entry:
         if (entry := self._ledger.first_level.get(name)) is None:
