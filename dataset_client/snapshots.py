@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,11 +19,12 @@ from dataset_core.plan.plan import Plan, Written
 from dataset_core.snapshots import formats
 from dataset_core.snapshots.folder import Folder, Manifest, Part
 from dataset_core.snapshots.source import SnapshotSource
-from dataset_core.snapshots.writer import Write, manifest_in
+from dataset_core.snapshots.writer import OLD_SIZES, SIZES, Write, manifest_in, purpose
+from dataset_core.stages.base import Stage
 
 __all__ = ["load", "save"]
 
-NOTE_SECONDS = 1.0  # between two notes of how far a save has come
+NOTE_SECONDS = 1.0  # between two notes of how far a save has come, and as much again for each 10,000 files in them
 _OPTIONS = ("token", "tls", "timeout", "connect_timeout", "target_workers", "worker_tags", "data_transfer_protocol")
 
 
@@ -48,10 +49,8 @@ def save(
     if unknown := options.keys() - set(_OPTIONS):
         raise TypeError(f"save has no option {min(unknown)!r}; of those of distribute it takes {', '.join(_OPTIONS)}")
     plan, folder = _plan_to_save(pipeline), Folder.of(path, filesystem)
-    structure, stages = released.saved_as(plan) or (plan.structure, plan.stages)
     recipe = {
-        "pipeline": structure,
-        "code": [f"{stage.label} {code_digest(stage)}" for stage in stages if stage.code],
+        **_steps(plan.structure, plan.stages),
         "skip_errors": plan.skip_budget,
         "format": checks.choice("format", format, formats.FORMATS),
         "revision": str(revision),
@@ -62,9 +61,16 @@ def save(
     with distribute(Pipeline(saving), service, **options) as receipts:
         manifest = manifest_in(receipts.schema)
         with folder.errors("write"):
-            parts = _begin(folder, manifest, overwrite)
-            if parts is None:
-                parts = _commit(folder, manifest, _collect(receipts, folder, manifest, progress))
+            found = folder.manifest()
+            same = found if _is_made_alike(folder, found, manifest, plan, overwrite) else None
+            sizes = folder.sizes()
+            if same and same.parts and all(sizes.get(part.name) == part.size for part in same.parts):
+                return sum(part.rows for part in same.parts)
+            notes = _Notes(folder, manifest, receipts)
+            _claim(folder, found, manifest, sizes)
+            notes.resume(same.recipe.get(SIZES) if same else None)
+            _collect(receipts, notes, f"Saving {os.path.basename(str(folder))}", progress)
+            parts = _commit(folder, manifest, notes.files, receipts.state_dict()["sizes"])
     return sum(part.rows for part in parts)
 
 
@@ -92,75 +98,102 @@ def _plan_to_save(pipeline: Pipeline) -> Plan:
     return replace(plan, root=root, batching=None)
 
 
-def _begin(folder: Folder, manifest: Manifest, overwrite: bool) -> list[Part] | None:
-    """Claims the folder. Returns the snapshot's files if it is there already, and whole."""
-    found = folder.manifest()
-    # Releases before 0.3 also noted how they had cut the rows into files.
-    same = found is not None and manifest.recipe == {k: v for k, v in found.recipe.items() if k != "block size"}
+def _steps(structure: str, stages: Sequence[Stage]) -> dict[str, Any]:
+    return {"pipeline": structure, "code": [f"{stage.label} {code_digest(stage)}" for stage in stages if stage.code]}
+
+
+def _is_made_alike(folder: Folder, found: Manifest | None, manifest: Manifest, plan: Plan, overwrite: bool) -> bool:
+    """Raises if the folder holds something else that may not be replaced."""
     if found is None:
         if foreign := folder.foreign():
             raise ConflictError(f"{folder} holds {foreign[0]!r} and no snapshot. Save to a new or empty folder.")
-    elif not same and not overwrite:
-        old, new = found.recipe, manifest.recipe
-        changes = "; ".join(
-            f"its {key} was {old.get(key)!r}, now {new[key]!r}" for key in new if old.get(key) != new[key]
-        )
+        return False
+    old, new = purpose(found), manifest.recipe
+    if OLD_SIZES in found.recipe and (spelling := released.saved_as(plan)):
+        new = {**new, **_steps(*spelling)}
+    if old != new and not overwrite:
+        keys = [key for key in {**new, **old} if old.get(key) != new.get(key)]
+        changes = "; ".join(f"its {key} was {old.get(key)!r}, now {new.get(key)!r}" for key in keys)
         raise ConflictError(
             f"the snapshot at {folder} was made otherwise: {changes}. Save to another folder, or pass "
             "overwrite=True (--overwrite) to replace it."
         )
-    sizes = folder.sizes()
+    return old == new
+
+
+def _claim(folder: Folder, found: Manifest | None, manifest: Manifest, sizes: dict[str, int]) -> None:
+    """Marks the snapshot as unfinished, and deletes the files that are damaged or belong to another."""
     keep = {name for name in sizes if manifest.token in name}
-    if found and same and found.parts is not None:
-        keep = {part.name for part in found.parts if sizes.get(part.name) == part.size}
-        if len(keep) == len(found.parts):
-            return found.parts
-        keep = {name for name in keep if manifest.token in name}
+    if found and found.parts is not None:
+        keep &= {part.name for part in found.parts if sizes.get(part.name) == part.size}
     folder.put_manifest(manifest)
     if found != manifest:  # otherwise another caller may be saving the same, and its files are not litter
         folder.sweep(keep)
-    return None
 
 
-def _collect(receipts: DataServiceDataset, folder: Folder, manifest: Manifest, progress: bool) -> dict[str, int]:
-    """Runs the job, from where an earlier call got to. Returns the number of rows in each file, in order."""
+class _Notes:
+    """How far a save has come. They are kept in the folder, with a checkpoint."""
+
+    def __init__(self, folder: Folder, manifest: Manifest, receipts: DataServiceDataset) -> None:
+        self._folder, self._name, self._receipts = folder, f".unfinished-{manifest.token * 2}", receipts
+        self.files: dict[str, int] = {}  # the rows in each, in order
+        self._position, self._due = receipts.bookmark(), 0.0
+
+    def resume(self, sizes: list[dict[str, int]] | None) -> None:
+        """Files that are there already fit those to come only if the order's sizes stay the same."""
+        state, files = self._position(), {}
+        state["sizes"] = sizes or state["sizes"]
+        with contextlib.suppress(FileNotFoundError), self._folder.open(self._name) as handle:
+            earlier = json.loads(handle.read())
+            state["sizes"] = earlier["state"]["sizes"]
+            if earlier["files"].keys() <= self._folder.sizes().keys():
+                state, files = earlier["state"], earlier["files"]
+        try:
+            self._receipts.load_state_dict(state)
+        except CheckpointError:  # the input was rewritten in a way that the recipe does not show
+            self._folder.sweep(set())
+        else:
+            self.files, self._position = files, self._receipts.bookmark()
+        self.write()
+
+    def add(self, name: str, rows: int) -> None:
+        self.files[name], self._position = rows, self._receipts.bookmark()
+        if time.monotonic() >= self._due:
+            self.write()
+
+    def write(self) -> None:
+        content = json.dumps({"files": self.files, "state": self._position()}).encode()
+        with contextlib.suppress(FileNotFoundError):  # another caller has finished, and swept the folder
+            self._folder.put(self._name, content, replace=True)
+        self._due = time.monotonic() + NOTE_SECONDS * (1 + len(self.files) / 10_000) * bool(self.files)
+
+
+def _collect(receipts: DataServiceDataset, notes: _Notes, label: str, progress: bool) -> None:
+    """Runs the job."""
     from tqdm.auto import tqdm
 
-    name, files, noted = f".unfinished-{manifest.token * 2}", dict[str, int](), time.monotonic()
-    with contextlib.suppress(FileNotFoundError, CheckpointError), folder.open(name) as handle:
-        earlier = json.loads(handle.read())
-        if earlier["files"].keys() <= folder.sizes().keys():
-            receipts.load_state_dict(earlier["state"])
-            files = earlier["files"]
-    position, rows = receipts.bookmark(), sum(files.values())
-
-    def note() -> None:
-        folder.put(name, json.dumps({"files": files, "state": position()}).encode(), replace=True)
-
-    label = f"Saving {os.path.basename(str(folder))}"
-    with tqdm(desc=label, initial=len(files), unit="file", disable=not progress) as bar:
+    rows = sum(notes.files.values())
+    with tqdm(desc=label, initial=len(notes.files), unit="file", disable=not progress) as bar:
         try:
             for receipt in receipts:
-                files[receipt["file"]], position, rows = receipt["rows"], receipts.bookmark(), rows + receipt["rows"]
+                notes.add(receipt["file"], receipt["rows"])
+                rows += receipt["rows"]
                 bar.set_postfix_str(f"{rows:,} rows", refresh=False)
                 bar.update()
-                if time.monotonic() > noted + NOTE_SECONDS:
-                    note()
-                    noted = time.monotonic()
-        except DataServiceError:
-            note() if files else None
+        except (DataServiceError, KeyboardInterrupt):
+            with contextlib.suppress(OSError):
+                notes.write()
             raise
-    return files
 
 
-def _commit(folder: Folder, manifest: Manifest, files: dict[str, int]) -> list[Part]:
+def _commit(folder: Folder, manifest: Manifest, files: dict[str, int], order: list[dict[str, int]]) -> list[Part]:
     if not files:  # other tools still find the columns
         files = {(name := manifest.part_name(0, 0, 0, 0)): 0}
         folder.put(name, formats.encode(manifest.arrow_schema.empty_table(), manifest.recipe["format"]), replace=True)
     found, sizes = folder.manifest(), folder.sizes()
-    if found is None or found.recipe != manifest.recipe or files.keys() - sizes.keys():
+    if found is None or purpose(found) != manifest.recipe or files.keys() - sizes.keys():
         raise DataServiceError(f"{folder} was changed by something else during the save. Run it again.")
     parts = [Part(name, rows, sizes[name]) for name, rows in files.items()]
     folder.sweep(set(files))
-    folder.put_manifest(replace(manifest, parts=parts))
+    folder.put_manifest(Manifest({**manifest.recipe, SIZES: order}, manifest.schema, parts))
     return parts

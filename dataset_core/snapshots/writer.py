@@ -4,7 +4,6 @@ So a save is an ordinary job: it recovers from lost workers and dispatchers as a
 checkpoint.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +19,8 @@ from dataset_core.sources.base import Listing, Source
 from dataset_core.stages.base import Stage, StageRun
 
 RECEIPTS = pa.schema([("file", pa.string()), ("rows", pa.int64())])
+#: What a recipe says of how the rows were cut into files: the first in a finished one, the second before release 0.3.
+SIZES, OLD_SIZES = "sizes", "block size"
 _DATED_REMOTE_FILES = 10_000  # each costs a request
 
 
@@ -52,12 +53,12 @@ class Write(Stage):
         if not run.whole:
             return None
         manifest = manifest_in(run.schema)
-        name = manifest.part_name(
-            0, run.block.group_rows, 0, (run.block.first_row + int(run.block.origins[0])) // run.block.group_rows
-        )
+        # Named by its first row, as groups are not all of a size where they start afresh in each block of a source.
+        first = run.block.first_row + int(run.block.origins[0])
+        name = manifest.part_name(0, run.block.group_rows, *divmod(first, 1_000_000))
         with self.folder.errors("write"):
             found = self.folder.manifest()
-            if not found or dataclasses.replace(found, parts=None) != manifest:
+            if not found or purpose(found) != manifest.recipe:
                 raise ConflictError(
                     f"a worker does not find this save at {self.folder}. The path must name the same storage on every "
                     "worker and on the caller, and no other pipeline may be saved there meanwhile."
@@ -69,6 +70,11 @@ class Write(Stage):
 
 def manifest_in(receipts: pa.Schema) -> Manifest:
     return Manifest.from_json(receipts.metadata[b"manifest"], "the worker's manifest")
+
+
+def purpose(manifest: Manifest) -> dict[str, Any]:
+    """The part of its recipe that tells one snapshot from another."""
+    return {key: value for key, value in manifest.recipe.items() if key not in (SIZES, OLD_SIZES)}
 
 
 def _dates(source: Source) -> list[int]:

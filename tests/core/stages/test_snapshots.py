@@ -13,7 +13,9 @@ import pyarrow.dataset
 import pytest
 
 import dataset_client as dc
-from tests.core.stages.helpers import check_everywhere
+from dataset_client import snapshots
+from dataset_core.compute import sizes
+from tests.core.stages.helpers import check_everywhere, same
 from tests.support import DEADLINE, Gate, command, ids, plain, write_ids
 
 FORMATS = pytest.mark.parametrize("file_format", ["parquet", "arrow"])
@@ -27,6 +29,12 @@ def rows(tmp_path):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture(autouse=True)
+def _small_files(monkeypatch):
+    """Files of at most 16 rows, from workers in this process."""
+    monkeypatch.setattr(sizes, "handy_rows", lambda row_bytes: 4)
 
 
 def save(pipeline, path, service, **options):
@@ -60,10 +68,40 @@ def test_a_snapshot_gives_the_pipelines_rows_and_keeps_the_contract(rows, out, s
     assert len(dc.load(out).files) == len(os.listdir(out)) - 1
 
 
-def test_concat_shuffle_repeat_and_a_narrowed_take_are_saved(rows, out, service):
-    pipeline = dc.concat(rows.select("id").shuffle().repeat(2), dc.range(100, 200).take(5))
-    save(pipeline, out, service)
-    assert sorted(ids(dc.load(out))) == sorted(ids(pipeline))
+def odd(row):
+    return row["id"] % 2
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda a: dc.concat(a.shuffle().repeat(2), dc.range(100, 200).take(5)),
+        lambda a: a.filter(odd).shuffle(window_rows=20).skip(3).take(20),
+        lambda a: dc.mix([a.shuffle(), dc.range(100, 110).repeat()], [2, 1]).take(50).filter(odd),
+        lambda a: a.take(3).repeat(20),
+    ],
+)
+def test_any_finite_stream_is_saved_in_its_order_in_equal_files(rows, out, service, build):
+    pipeline = build(rows.select("id"))
+    total = save(pipeline, out, service)
+    assert ids(dc.load(out)) == ids(pipeline)
+    parts = json.loads((out / "_snapshot.json").read_text())["parts"]
+    assert [count for _, count, _ in parts] == [min(16, total - start) for start in range(0, total, 16)]
+
+
+def test_row_groups_that_are_smaller_than_a_file_are_all_saved(rows, out, service):
+    assert save(rows, out, service) == 60
+    assert pyarrow.dataset.dataset(out).to_table()["id"].to_pylist() == ids(dc.load(out)) == list(range(60))
+
+
+def test_other_weights_or_another_order_of_stages_make_another_snapshot(out, service):
+    a, b = dc.range(10), dc.range(10, 20)
+    save(dc.mix([a, b], [1, 2]), out / "mix", service)
+    with pytest.raises(dc.ConflictError, match="its weights was"):
+        save(dc.mix([a, b], [2, 1]), out / "mix", service)
+    save(a.repeat(2).map_batches(same), out / "repeat", service)
+    with pytest.raises(dc.ConflictError, match="its pipeline was"):
+        save(a.map_batches(same).repeat(2), out / "repeat", service)
 
 
 def test_an_empty_snapshot_has_its_columns(rows, out, service):
@@ -72,13 +110,23 @@ def test_an_empty_snapshot_has_its_columns(rows, out, service):
     assert pyarrow.dataset.dataset(out).schema.names == ["id", "file"]
 
 
+class Seen:
+    """A set that is no part of a function's digest."""
+
+    def __init__(self):
+        self.add, self.clear, self.any_of = (rows := set()).add, rows.clear, rows.intersection
+
+
 @FORMATS
 def test_a_failed_save_cannot_be_loaded_and_resumes_in_an_uncounted_file(tmp_path, out, service, file_format):
-    (tmp_path / "a.txt.gz").write_bytes(gzip.compress("".join(f"{i}\n" for i in range(400)).encode()))
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress("".join(f"{i}\n" for i in range(200)).encode()))
     (outage := tmp_path / "outage").touch()
 
+    seen = Seen()
+
     def parse(row):
-        if row["text"] == "350" and outage.exists():
+        seen.add(int(row["text"]))
+        if row["text"] == "150" and outage.exists():
             raise ConnectionError("down")
         return {"id": int(row["text"])}
 
@@ -89,9 +137,31 @@ def test_a_failed_save_cannot_be_loaded_and_resumes_in_an_uncounted_file(tmp_pat
         list(dc.load(out))
     before = stamps(out)
     outage.unlink()
-    assert save(pipeline, out, service, format=file_format) == 400
+    seen.clear()
+    assert save(pipeline, out, service, format=file_format) == 200
+    assert not seen.any_of(range(70, 120))  # describing tries the first rows
     assert before and before.items() < stamps(out).items()
-    assert ids(dc.load(out)) == list(range(400))
+    assert ids(dc.load(out)) == list(range(200))
+
+
+def test_an_interrupted_save_goes_on_in_the_order_that_it_began(out, service, monkeypatch):
+    def interrupt(notes, name, rows, add=snapshots._Notes.add):
+        add(notes, name, rows)
+        if len(notes.files) == 2:
+            raise KeyboardInterrupt
+
+    pipeline = dc.range(200).map_batches(lambda batch: {"id": batch["id"][::-1]})
+    expected = ids(pipeline)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(snapshots._Notes, "add", interrupt)
+        save(pipeline, out, service)
+    monkeypatch.setattr(sizes, "handy_rows", lambda row_bytes: 8)  # as a sample that is timed otherwise may
+    assert ids(pipeline) != expected
+    for _ in ("resumed", "mended"):
+        before = stamps(out)
+        assert save(pipeline, out, service) == 200
+        assert ids(dc.load(out)) == expected and before.items() <= stamps(out).items()
+        min(out.glob("part-*")).unlink()
 
 
 def test_a_save_outlasts_its_worker_and_the_dispatcher(rows, out, cluster):
@@ -154,6 +224,7 @@ def test_a_change_is_refused_or_replaces_the_snapshot(tmp_path, out, service):
 def test_damage_is_named_and_a_rerun_mends_it(rows, out, service):
     save(rows, out, service)
     first, second, *_ = sorted(out.glob("part-*"))
+    others = {name: stamp for name, stamp in stamps(out).items() if name not in (first.name, second.name)}
     second.write_bytes(b"PAR1")
     with pytest.raises(dc.SourceError, match=f"{second.name} has 4 bytes"):
         list(dc.load(out))
@@ -162,6 +233,7 @@ def test_damage_is_named_and_a_rerun_mends_it(rows, out, service):
         list(dc.load(out))
     save(rows, out, service)
     assert ids(dc.load(out)) == list(range(60))
+    assert others and others.items() < stamps(out).items()
     manifest = out / "_snapshot.json"
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
     with pytest.raises(dc.SourceError, match="format version 2"):
@@ -191,8 +263,8 @@ def test_an_fsspec_filesystem(rows, tmp_path, service):
     ("build", "message"),
     [
         (lambda a: a.repeat(), "endless"),
-        (lambda a: dc.mix([a, a]), "Save each input"),
-        (lambda a: a.shuffle().take(2), "after `load`"),
+        (lambda a: a.bucket_by_length("id", [4]).batch(2), "bucket_by_length"),
+        (lambda a: a.batch(2).map(same), "what follows `batch`"),
     ],
 )
 def test_refusals(build, message, out):
@@ -207,12 +279,12 @@ import dataset_client as dc
 import helper
 
 def double(row):
-    if row["id"] == 104 and os.path.exists({pipe!r}):  # not among the rows that registration samples
+    if row["id"] == 180 and os.path.exists({pipe!r}):  # not among the rows that describing samples
         open({pipe!r}).read()
     return {{"id": helper.double(row["id"])}}
 
 def build():
-    return dc.range(80, 112).map(double)
+    return dc.range(80, 208).map(double)
 """
 
 
@@ -225,18 +297,18 @@ def test_the_command_survives_its_own_death_and_notices_a_changed_helper(tmp_pat
     def run():
         return subprocess.run(arguments, cwd=tmp_path, capture_output=True, text=True, timeout=DEADLINE)
 
-    cluster.worker(processes=1)
+    cluster.worker()
     with subprocess.Popen(arguments, cwd=tmp_path, stderr=subprocess.DEVNULL) as first, open(pipe, "w"):
-        first.send_signal(signal.SIGKILL)  # the pipe has opened, so the worker is at row 104
+        first.send_signal(signal.SIGKILL)  # the pipe has opened, so the worker is at row 180
         pipe.unlink()
         cluster.dispatcher.wait_for(lambda status: not status.jobs)  # or the worker would finish what it has queued
     with pytest.raises(dc.SourceError, match="unfinished"):
         list(dc.load(out))
     before = stamps(out)
     done = run()
-    assert (done.stdout, "100%" in done.stderr) == ("out holds 32 rows\n", True)
+    assert (done.stdout, "Saving out" in done.stderr) == ("out holds 128 rows\n", True)
     assert before and before.items() < stamps(out).items()
-    assert ids(dc.load(out)) == list(range(160, 224, 2))
+    assert ids(dc.load(out)) == list(range(160, 416, 2))
 
     (tmp_path / "helper.py").write_text("def double(x):\n    return x + x + 1\n")
     refused = run()
