@@ -24,6 +24,11 @@ class Registered:
     def settled(self) -> bool:
         return bool(self.record.description.outline) or self.record.HasField("failure")
 
+    @property
+    def migrating(self) -> bool:
+        """Whether it still has the description that a release before 0.3 stored."""
+        return self.record.HasField("description") and not self.record.description.outline
+
 
 class Datasets:
     def __init__(self, outbox: Outbox) -> None:
@@ -62,6 +67,9 @@ class Datasets:
                 f"the dispatcher has no dataset {query.id or query.uid!r}; it has {sorted(self.by_id)[:20]}. "
                 "Register it first. Datasets outlive a restart only with --work-dir."
             )
+        if dataset.migrating and dataset.settled:  # it failed, and the files or a module may be there by now
+            dataset.record.ClearField("failure")
+            dataset.crashes, self.unsettled[dataset] = 0, None
         return dataset
 
     def delete(self, query: pb.DatasetQuery) -> None:
@@ -73,14 +81,14 @@ class Datasets:
         dataset.used = now
         if isinstance(result, pb.Description):
             dataset.record.description.CopyFrom(result)
-            dataset.record.structure = result.structure
             try:
                 self._check_id(dataset)
             except ConflictError as error:
                 result = to_failure(error)
         if isinstance(result, pb.Failure):
             dataset.record.failure.CopyFrom(result)
-            self._drop_id(dataset)
+            if not dataset.migrating:
+                self._drop_id(dataset)
         elif dataset.durable:
             self.store(dataset)
 

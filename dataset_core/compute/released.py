@@ -24,7 +24,7 @@ from dataset_core.order.blocks import BlockId, State
 from dataset_core.order.outline import Node, Outline, Sizes
 from dataset_core.order.permutations import ROW_BITS, interleave
 from dataset_core.plan import pickles
-from dataset_core.plan.levels import narrowed, salted, topped
+from dataset_core.plan.levels import narrowed, topped
 from dataset_core.plan.plan import Plan, Written
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive
@@ -97,6 +97,8 @@ class _Lowering:
         if stage := written.stage:
             return self._extended(inputs[0], stage, next(self._stage_numbers))
         node = Node(written.op, written.count, inputs, written.weights, written.until)
+        if written.op in ("mix", "concat"):
+            return _salted(node, next(node.walk()).count or 0)
         plain = all(isinstance(self.stages[number], Select) for number in next(node.walk()).stages)
         return (plain and written.op in ("take", "skip", "repeat") and self.narrowed(node)) or node
 
@@ -138,6 +140,15 @@ class _Lowering:
         return base.changed(lambda node: replace(node, stages=(*node.stages, number)) if node.op == "scan" else node)
 
 
+def _salted(node: Node, first: int) -> Node:
+    """Numbers the sources under a `mix` or `concat`. Those under a `take` or `skip` keep the draws that they had."""
+    if node.op == "scan":
+        return replace(node, salt=(node.count or 0) - first)
+    if node.op in ("take", "skip"):
+        return node
+    return replace(node, inputs=tuple(_salted(each, first) for each in node.inputs))
+
+
 def _lowered(plan: Plan) -> tuple[_Lowering, Node] | None:
     lowering = _Lowering(plan)
     with contextlib.suppress(ValueError):
@@ -151,6 +162,8 @@ def saved_as(plan: Plan) -> tuple[str, list[Stage]] | None:
         return None
     lowering, root = found
     root = lowering.narrowed(root) or root
+    if root.uses("take", "skip", "mix"):
+        return None
     return lowering.spelled(root), [lowering.stages[number] for node in root.walk() for number in node.stages]
 
 
@@ -190,7 +203,7 @@ def describe(plan: Plan, listings: Sequence[Listing], description: pb.Descriptio
         )
         description.old_structure = lowering.spelled(root)
         made = Outline(root, plan.batching, plan.skip_budget, plan.bucketing, old=True)
-        description.old_outline = made.with_root(salted(finish(root, 0))).to_json()
+        description.old_outline = made.with_root(finish(root, 0)).to_json()
 
 
 # ---- Checkpoints
