@@ -57,12 +57,17 @@ def save(
     }
     if weights := [list(each.weights) for each in plan.root.walk() if each.weights]:
         recipe["weights"] = weights
-    saving = replace(plan, root=Written("stage", (plan.root,), stage=Write(folder, recipe)))
+    old = released.saved_as(plan)
+    write = Write(folder, recipe, old.selects if old else ())
+    saving = replace(plan, root=Written("stage", (plan.root,), stage=write))
     with distribute(Pipeline(saving), service, **options) as receipts:
         manifest = manifest_in(receipts.schema)
         with folder.errors("write"):
-            found = folder.manifest()
-            same = found if _is_made_alike(folder, found, manifest, plan, overwrite) else None
+            found, wanted = folder.manifest(), manifest.recipe
+            if old and found and OLD_SIZES in found.recipe:  # as releases before 0.3 would have put it
+                old_input = json.loads(receipts.schema.metadata[b"old input"])
+                wanted = {**wanted, **_steps(old.structure, old.stages), "input": old_input}
+            same = found if _is_made_alike(folder, found, wanted, overwrite) else None
             sizes = folder.sizes()
             if same and same.parts and all(sizes.get(part.name) == part.size for part in same.parts):
                 return sum(part.rows for part in same.parts)
@@ -102,15 +107,13 @@ def _steps(structure: str, stages: Sequence[Stage]) -> dict[str, Any]:
     return {"pipeline": structure, "code": [f"{stage.label} {code_digest(stage)}" for stage in stages if stage.code]}
 
 
-def _is_made_alike(folder: Folder, found: Manifest | None, manifest: Manifest, plan: Plan, overwrite: bool) -> bool:
+def _is_made_alike(folder: Folder, found: Manifest | None, new: dict[str, Any], overwrite: bool) -> bool:
     """Raises if the folder holds something else that may not be replaced."""
     if found is None:
         if foreign := folder.foreign():
             raise ConflictError(f"{folder} holds {foreign[0]!r} and no snapshot. Save to a new or empty folder.")
         return False
-    old, new = purpose(found), manifest.recipe
-    if OLD_SIZES in found.recipe and (spelling := released.saved_as(plan)):
-        new = {**new, **_steps(*spelling)}
+    old = purpose(found)
     if old != new and not overwrite:
         keys = [key for key in {**new, **old} if old.get(key) != new.get(key)]
         changes = "; ".join(f"its {key} was {old.get(key)!r}, now {new.get(key)!r}" for key in keys)

@@ -9,7 +9,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -156,15 +156,29 @@ def _lowered(plan: Plan) -> tuple[_Lowering, Node] | None:
     return None
 
 
-def saved_as(plan: Plan) -> tuple[str, list[Stage]] | None:
-    """The structure and the stages that a snapshot's recipe names, if those releases could save the plan."""
+class Saved(NamedTuple):
+    """What a snapshot's recipe was made from."""
+
+    structure: str
+    stages: list[Stage]
+    selects: tuple[Stage | None, ...]  # for each source, the `select` that narrowed what was read of it
+
+
+def saved_as(plan: Plan) -> Saved | None:
+    """None if those releases could not save the plan."""
     if not (found := _lowered(plan)):
         return None
     lowering, root = found
     root = lowering.narrowed(root) or root
     if root.uses("take", "skip", "mix"):
         return None
-    return lowering.spelled(root), [lowering.stages[number] for node in root.walk() for number in node.stages]
+    chains = [[lowering.stages[number] for number in node.stages] for node in root.walk() if node.op == "scan"]
+    firsts = (next((stage for stage in chain if not isinstance(stage, Shuffle)), None) for chain in chains)
+    selects = tuple(
+        first if isinstance(first, Select) and source.columnar and source.name != "read_files" else None
+        for first, source in zip(firsts, lowering.sources, strict=True)
+    )
+    return Saved(lowering.spelled(root), list(itertools.chain(*chains)), selects)
 
 
 def describe(plan: Plan, listings: Sequence[Listing], description: pb.Description) -> None:

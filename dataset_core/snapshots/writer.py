@@ -4,12 +4,14 @@ So a save is an ordinary job: it recovers from lost workers and dispatchers as a
 checkpoint.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
+from dataset_core.arrays import surprises
 from dataset_core.errors import ConflictError
 from dataset_core.seeds import derive
 from dataset_core.snapshots import formats
@@ -33,6 +35,7 @@ class Write(Stage):
 
     folder: Folder
     recipe: dict[str, Any]
+    old_selects: tuple[Stage | None, ...] = ()  # see released.Saved
 
     @property
     def structure(self) -> str:
@@ -42,12 +45,19 @@ class Write(Stage):
         self, rows: pa.Schema, sources: Sequence[Source], listings: Sequence[Listing], read: Sequence[pa.Schema]
     ) -> pa.Schema:
         """The schema of its output, which carries the manifest to begin with."""
-        inputs = [
-            f"{listing.fingerprint} {derive(schema.to_string(), _dates(source)):016x}"
-            for source, listing, schema in zip(sources, listings, read, strict=True)
-        ]
-        recipe = {**self.recipe, "input": inputs, "columns": [f"{field.name}: {field.type}" for field in rows]}
-        return RECEIPTS.with_metadata({"manifest": Manifest.begun(recipe, rows).to_json()})
+        dates = list(map(_dates, sources))
+
+        def inputs(schemas: Sequence[pa.Schema]) -> list[str]:
+            return [
+                f"{listing.fingerprint} {derive(schema.to_string(), dated):016x}"
+                for listing, schema, dated in zip(listings, schemas, dates, strict=False)
+            ]
+
+        whole = (surprises.visible(listing.schema) for listing in listings)
+        old = [s.output_schema(each) if s else each for s, each in zip(self.old_selects, whole, strict=False)]
+        recipe = {**self.recipe, "input": inputs(read), "columns": [f"{field.name}: {field.type}" for field in rows]}
+        notes = {"manifest": Manifest.begun(recipe, rows).to_json(), "old input": json.dumps(inputs(old))}
+        return RECEIPTS.with_metadata(notes)
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
         if not run.whole:
