@@ -77,7 +77,7 @@ def settle(
             window = min(window_rows(source_bytes(node), budget), 1 << 20)
             larger = own.row_bytes > 4 * source_bytes(node) and window_rows(own.row_bytes, budget) < window
             window = _power_of_two(window_rows(own.row_bytes, budget) if larger else window)
-            window = node.count if node.op == "shuffle" and node.count else window
+            window = (node.count or window) if node.op == "shuffle" else window
             # After `batch` it counts steps, whose size it must not depend on.
             sizes = Sizes(window_rows=node.count or PLACES if node.counts == "steps" else int(window))
             expansion = measures[node.inputs[0].number].expansion
@@ -98,8 +98,8 @@ def unsettled(bundle: int) -> Sizes:
 
 def _is_tiny(node: Node, stream: Stream, measures: Mapping[int, Measures]) -> bool:
     rows = sum(stream.spans(each).rows for each in node.walk() if each.op == "scan")
-    rows *= math.prod(max(1.0, measures[each.number].expansion) for each in node.walk())
-    return rows <= DRAW_ROWS and node.counts == "rows" and not node.inputs[0].uses("repeat", "mix")
+    expansion = math.prod(max(1.0, measures[each.number].expansion) for each in node.walk())
+    return rows * expansion <= DRAW_ROWS and node.counts == "rows" and not node.inputs[0].uses("repeat", "mix")
 
 
 def _of_scan(node: Node, spans: Spans, info: pb.ScanInfo, source: SourceSizes, window: float) -> Sizes:
