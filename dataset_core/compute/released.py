@@ -9,7 +9,7 @@ import json
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ from dataset_core.order.blocks import BlockId, State
 from dataset_core.order.outline import Node, Outline, Sizes
 from dataset_core.order.permutations import ROW_BITS, interleave
 from dataset_core.plan import pickles
-from dataset_core.plan.levels import narrowed, salted, topped
+from dataset_core.plan.levels import narrowed, topped
 from dataset_core.plan.plan import Plan, Written
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive
@@ -97,6 +97,8 @@ class _Lowering:
         if stage := written.stage:
             return self._extended(inputs[0], stage, next(self._stage_numbers))
         node = Node(written.op, written.count, inputs, written.weights, written.until)
+        if written.op in ("mix", "concat"):
+            return _salted(node, next(node.walk()).count or 0)
         plain = all(isinstance(self.stages[number], Select) for number in next(node.walk()).stages)
         return (plain and written.op in ("take", "skip", "repeat") and self.narrowed(node)) or node
 
@@ -138,6 +140,15 @@ class _Lowering:
         return base.changed(lambda node: replace(node, stages=(*node.stages, number)) if node.op == "scan" else node)
 
 
+def _salted(node: Node, first: int) -> Node:
+    """Numbers the sources under a `mix` or `concat`. Those under a `take` or `skip` keep the draws that they had."""
+    if node.op == "scan":
+        return replace(node, salt=(node.count or 0) - first)
+    if node.op in ("take", "skip"):
+        return node
+    return replace(node, inputs=tuple(_salted(each, first) for each in node.inputs))
+
+
 def _lowered(plan: Plan) -> tuple[_Lowering, Node] | None:
     lowering = _Lowering(plan)
     with contextlib.suppress(ValueError):
@@ -145,13 +156,29 @@ def _lowered(plan: Plan) -> tuple[_Lowering, Node] | None:
     return None
 
 
-def saved_as(plan: Plan) -> tuple[str, list[Stage]] | None:
-    """The structure and the stages that a snapshot's recipe names, if those releases could save the plan."""
+class Saved(NamedTuple):
+    """What a snapshot's recipe was made from."""
+
+    structure: str
+    stages: list[Stage]
+    selects: tuple[Stage | None, ...]  # for each source, the `select` that narrowed what was read of it
+
+
+def saved_as(plan: Plan) -> Saved | None:
+    """None if those releases could not save the plan."""
     if not (found := _lowered(plan)):
         return None
     lowering, root = found
     root = lowering.narrowed(root) or root
-    return lowering.spelled(root), [lowering.stages[number] for node in root.walk() for number in node.stages]
+    if root.uses("take", "skip", "mix"):
+        return None
+    chains = [[lowering.stages[number] for number in node.stages] for node in root.walk() if node.op == "scan"]
+    firsts = (next((stage for stage in chain if not isinstance(stage, Shuffle)), None) for chain in chains)
+    selects = tuple(
+        first if isinstance(first, Select) and source.columnar and source.name != "read_files" else None
+        for first, source in zip(firsts, lowering.sources, strict=True)
+    )
+    return Saved(lowering.spelled(root), list(itertools.chain(*chains)), selects)
 
 
 def describe(plan: Plan, listings: Sequence[Listing], description: pb.Description) -> None:
@@ -190,7 +217,7 @@ def describe(plan: Plan, listings: Sequence[Listing], description: pb.Descriptio
         )
         description.old_structure = lowering.spelled(root)
         made = Outline(root, plan.batching, plan.skip_budget, plan.bucketing, old=True)
-        description.old_outline = made.with_root(salted(finish(root, 0))).to_json()
+        description.old_outline = made.with_root(finish(root, 0)).to_json()
 
 
 # ---- Checkpoints
