@@ -91,6 +91,16 @@ class Datasets:
                 self._drop_id(dataset)
         elif dataset.durable:
             self.store(dataset)
+        else:
+            self._succeed(dataset)
+
+    def _succeed(self, dataset: Registered) -> None:
+        """Registered again, it has the files' new dates. One from an earlier release stays, to keep its order."""
+        holder = self.by_id.get(name := dataset.record.id)
+        if holder and holder.record.sources:
+            self._drop_id(holder)
+            self.by_id[name] = dataset
+            self.store(dataset)
 
     def store(self, dataset: Registered) -> None:
         dataset.durable = True

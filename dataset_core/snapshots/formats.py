@@ -1,4 +1,4 @@
-"""One block as a Parquet or an Arrow file."""
+"""A group of rows as a Parquet or an Arrow file."""
 
 from collections.abc import Iterator
 
@@ -16,16 +16,6 @@ def encode(table: pa.Table, file_format: str) -> pa.Buffer:
         with pa.ipc.new_file(sink, table.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as writer:
             writer.write_table(table)
     return sink.getvalue()
-
-
-def read_schema(handle: pa.NativeFile, file_format: str) -> pa.Schema:
-    return pq.read_schema(handle) if file_format == "parquet" else pa.ipc.open_file(handle).schema
-
-
-def expanded_bytes(handle: pa.NativeFile) -> int:
-    """A Parquet file's size without compression."""
-    metadata = pq.read_metadata(handle)
-    return sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
 
 
 def read(handle: pa.NativeFile, file_format: str, names: list[str], batch_rows: int) -> Iterator[pa.RecordBatch]:

@@ -354,3 +354,12 @@ os.wait()
 print(len(list(dataset)))
 """
     assert run_script(tmp_path, script).stdout == "True\n3\n"
+
+
+def test_registering_again_accepts_files_that_were_touched(service, tmp_path):
+    pipeline = dc.read_parquet(write_ids(tmp_path, [5]))
+    for date in (1_000_000, 2_000_000):
+        os.utime(tmp_path / "000.parquet", (date, date))
+        dc.register_dataset(service, pipeline, "touched")
+        with dc.from_dataset_id("distributed_epoch", service, "touched") as dataset:
+            assert ids(dataset) == list(range(5))

@@ -12,6 +12,7 @@ import types
 import grpc
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -184,7 +185,7 @@ def test_a_file_damaged_inside_or_replaced_is_named(service, tmp_path):
         assert ids(itertools.islice(batches, 10)) == list(range(1000))
         with pytest.raises(dc.SourceError, match=r"001\.parquet"):
             next(batches)
-        write_ids(tmp_path, [1000, 999])
+        pq.write_table(pa.table({"id": range(999), "file": pa.array([1] * 999, pa.int32())}), last)
         with pytest.raises(dc.SourceError, match=r"001\.parquet changed"):
             list(dataset)
 
