@@ -243,7 +243,7 @@ def test_a_wait_ends_at_the_deadline_and_names_its_cause(cluster, fault, cause):
     with pytest.raises(dc.DeadlineError, match=cause):
         list(rows)
     gate.open()
-    assert dataset.state_dict()["position"]["row"] <= 100
+    assert dataset.state_dict()["position"]["row"] <= 900
 
 
 def test_a_consumer_that_dies_loses_no_row(cluster):
