@@ -4,8 +4,8 @@ python -m benchmarks.scale [dispatcher] [workers] [delay]
 """
 
 import argparse
-import itertools
 import statistics
+from collections import Counter
 
 from benchmarks.harness.servers import print_table, spread
 from benchmarks.scale import cluster as scale_cluster
@@ -16,28 +16,29 @@ median = statistics.median
 
 def dispatcher(flags: argparse.Namespace) -> None:
     rows = []
-    for job, offered in itertools.product(flags.jobs, flags.offered):
-        load = scale_dispatcher.Load(job, flags.consumers, flags.simulated, offered, flags.executors, flags.layout)
+    for job in flags.jobs:
+        load = scale_dispatcher.Load(job, flags.consumers, flags.simulated, flags.executors, flags.image_ms / 1e3)
         runs = [scale_dispatcher.measure(load, flags.warm_up, flags.seconds) for _ in range(flags.repeats)]
-        typical, slow, slowest = zip(*(run.answer_seconds for run in runs), strict=True)
+        by_ranges = sum((Counter(run.by_ranges) for run in runs), Counter[int]())
+        mean_ranges = sum(ranges * count for ranges, count in by_ranges.items()) / max(1, by_ranges.total())
         rows.append(
             {
                 "Jobs": job,
-                "Offered blocks/s": f"{offered:,}",
-                "Blocks/s": spread([run.computed for run in runs], 0),
-                "Consumed": f"{median(run.consumed for run in runs):,.0f}",
-                "CPU µs/block": spread([1e6 * run.cores / max(1, run.computed) for run in runs], 0),
+                "Offered images/s": f"{load.workers * load.executors / load.image_seconds:,.0f}",
+                "Images/s": spread([run.scheduled for run in runs], 0),
+                "Images per CPU second": spread([run.scheduled / max(run.cores, 1e-3) for run in runs], 0),
+                "Decoded, told": f"{median(r.decoded for r in runs):,.0f}, {median(r.images for r in runs):,.0f}",
+                "Ranges per batch": f"{mean_ranges:.2f}",
+                "Most ranges": max(by_ranges, default=0),
+                "Blocks/s": f"{median(run.blocks for run in runs):,.0f}",
                 "Core in use": f"{median(run.cores for run in runs):.0%}",
                 "Simulators' cores": f"{median(run.simulator_cores for run in runs):.0%}",
                 "Messages/s": f"{median(run.messages for run in runs):,.0f}",
                 "RSS (MB)": f"{max(run.memory_bytes for run in runs) / 1e6:,.0f}",
-                "Answer (ms): median, p99, longest": ", ".join(
-                    f"{1e3 * seconds:,.0f}" for seconds in (median(typical), median(slow), max(slowest))
-                ),
                 "Longest silence (s)": f"{max(run.longest_silence for run in runs):.2f}",
                 "Dropped": sum(run.dropped for run in runs),
                 "Recomputed": sum(run.recomputed for run in runs),
-                "Least told": f"{min(run.least_told for run in runs):.0%}",
+                "Least served": f"{min(run.least_served for run in runs):.0%}",
             }
         )
     print_table(list(rows[0]), [list(row.values()) for row in rows])
@@ -83,11 +84,10 @@ def main() -> None:
     add("--warm-up", type=float, default=3, help="seconds before that")
     add("--repeats", type=int, default=3)
     add("--jobs", nargs="+", choices=jobs, default=jobs, help="dispatcher: a job for each consumer, or one for all")
-    add("--consumers", type=int, default=128, help="dispatcher: simulated consumers")
-    add("--simulated", type=int, default=500, help="dispatcher: simulated workers")
-    add("--executors", type=int, default=1, help="dispatcher: of each simulated worker")
-    add("--offered", nargs="+", type=int, default=[2200], help="dispatcher: blocks a second that they could compute")
-    add("--layout", choices=["indexed", "sequential"], default="indexed", help="dispatcher: how splits are read")
+    add("--consumers", type=int, default=256, help="dispatcher: simulated consumers")
+    add("--simulated", type=int, default=64, help="dispatcher: simulated workers")
+    add("--executors", type=int, default=8, help="dispatcher: of each simulated worker")
+    add("--image-ms", type=float, default=1, help="dispatcher: a simulated executor's time for each image")
     add("--workers", nargs="+", type=int, default=[1, 2, 4, 8, 16], help="workers: how many real ones")
     add("--delay-ms", type=float, default=5, help="delay: each way")
     add("--workloads", nargs="+", choices=workloads, default=workloads, metavar="NAME", help=f"delay: of {workloads}")

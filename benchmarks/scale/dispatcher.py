@@ -14,6 +14,9 @@ import numpy as np
 import psutil
 
 from benchmarks.harness.servers import Servers
+from benchmarks.scale.images import BATCH_ROWS
+
+START_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -21,26 +24,31 @@ class Load:
     job: str  # private or coordinated
     consumers: int
     workers: int
-    offered: float  # blocks a second that the workers could compute
-    executors: int = 1  # of each worker
-    layout: str = "indexed"  # or sequential
+    executors: int  # of each worker
+    image_seconds: float  # of an executor's time
 
 
 @dataclass(frozen=True)
 class Outcome:
     """Rates are per second, and `cores` are shares of one."""
 
-    computed: float
-    consumed: float
+    images: float  # that consumers were told of
+    decoded: float  # images that workers finished
+    blocks: float  # computed, on all levels
     recomputed: int
     cores: float
     simulator_cores: float
     messages: float
     memory_bytes: int
-    answer_seconds: list[float]  # the median, the 99th percentile and the longest
+    by_ranges: dict[int, int]  # how many batches were put together from each number of ranges
     longest_silence: float
     dropped: int
-    least_told: float  # what the worst served consumer was told, as a share of the best served one's
+    least_served: float  # the worst served consumer's batches, as a share of the best served one's
+
+    @property
+    def scheduled(self) -> float:
+        """Images that were both decoded and told of, so that filling or draining the look-ahead does not count."""
+        return min(self.images, self.decoded)
 
 
 @contextlib.contextmanager
@@ -67,37 +75,41 @@ def measure(load: Load, warm_up: float, seconds: float) -> Outcome:
             stack.callback(process.kill)
             return process
 
-        block_seconds = load.workers * load.executors / load.offered
-        workers = start("benchmarks.scale.workers", load.workers, load.executors, block_seconds)
+        workers = start("benchmarks.scale.workers", load.workers, load.executors, load.image_seconds)
         servers.await_workers(load.workers, workers)
-        consumers = start("benchmarks.scale.consumers", load.consumers, load.job, load.layout)
-        while not _ask(consumers)["blocks"]:
+        consumers = start("benchmarks.scale.consumers", load.consumers, load.job)
+        served, deadline = np.zeros(load.consumers), time.monotonic() + START_SECONDS
+        while not (served := served + _ask(consumers)["batches"]).all():
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"{(served == 0).sum()} consumers had no batch after {START_SECONDS} s")
             time.sleep(0.1)
         time.sleep(warm_up)
         dispatcher = psutil.Process(servers.dispatcher.pid)
 
         def counters() -> Any:
-            blocks = sum(job.blocks for job in servers.status().jobs)
-            return np.array([time.monotonic(), blocks, _cpu(dispatcher), _cpu(workers) + _cpu(consumers)])
+            jobs = servers.status().jobs
+            rows, blocks = sum(job.rows for job in jobs), sum(job.blocks for job in jobs)
+            return np.array([time.monotonic(), rows, blocks, _cpu(dispatcher), _cpu(workers) + _cpu(consumers)])
 
         _ask(workers), _ask(consumers)
         before = counters()
         time.sleep(seconds)
         of_workers, of_consumers = _ask(workers), _ask(consumers)
-        elapsed, blocks, cpu, simulator_cpu = (counters() - before).tolist()
+        elapsed, rows, blocks, cpu, simulator_cpu = (counters() - before).tolist()
         status = servers.status()
         return Outcome(
-            computed=blocks / elapsed,
-            consumed=of_consumers["blocks"] / elapsed,
+            images=sum(of_consumers["batches"]) * BATCH_ROWS / elapsed,
+            decoded=rows / elapsed,
+            blocks=blocks / elapsed,
             recomputed=sum(job.recomputed for job in status.jobs),
             cores=cpu / elapsed,
             simulator_cores=simulator_cpu / elapsed,
-            messages=sum(each["sent"] + each["received"] for each in (of_workers, of_consumers)) / elapsed,
+            messages=(of_workers["messages"] + of_consumers["messages"]) / elapsed,
             memory_bytes=dispatcher.memory_info().rss,
-            answer_seconds=np.percentile(of_workers["answers"] or [np.nan], [50, 99, 100]).tolist(),
+            by_ranges={int(ranges): count for ranges, count in of_consumers["by_ranges"].items()},
             longest_silence=max(worker.longest_silence for worker in status.workers),
             dropped=of_workers["dropped"] + of_consumers["dropped"],
-            least_told=min(of_consumers["told"]) / max(1, *of_consumers["told"]),
+            least_served=min(of_consumers["batches"]) / max(1, *of_consumers["batches"]),
         )
 
 

@@ -1,6 +1,6 @@
 """Simulated workers: each has a connection of its own and talks as `worker.link` does, but computes nothing.
 
-    python -m benchmarks.scale.workers ADDRESS WORKERS EXECUTORS BLOCK_SECONDS
+    python -m benchmarks.scale.workers ADDRESS WORKERS EXECUTORS IMAGE_SECONDS
 
 Each line on its input is answered with the figures since the last, as JSON. It exits when its input ends.
 """
@@ -11,38 +11,59 @@ import json
 import os
 import random
 import sys
-import time
 import uuid
 from collections import deque
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
 import grpc
 
+from benchmarks.scale import images
 from dataset_core.net import rpc
+from dataset_core.order.blocks import BlockId, Spans
+from dataset_core.order.outline import Outline
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.protos.service_pb2_grpc import DispatcherStub
-from worker.link import HEARTBEAT_SECONDS, LINGER_SECONDS, linger_after
+from worker.link import HEARTBEAT_SECONDS
 
 STORE_BYTES = 1 << 30  # for each executor
-BLOCK_ROWS = 8192
-ROW_BYTES = 1024
+READ_SHARE = 0.1  # of an image's time; the rest is for gathering and decoding it
+
+
+class Work:
+    """What the blocks of the images' pipeline give, and how long they take."""
+
+    def __init__(self, image_seconds: float) -> None:
+        self._seconds = image_seconds
+        self._spans: dict[str, Spans] = {}  # by dataset
+
+    def load(self, record: pb.Dataset) -> None:
+        if record.uid not in self._spans:
+            scan = Outline.from_json(record.description.outline).nodes[0]
+            self._spans[record.uid] = Spans(scan, record.description.scans[0])
+
+    def report(self, assignment: pb.Assignment) -> pb.Report:
+        if rows := assignment.block.input_rows:
+            outcome, share = pb.Outcome(rows=rows, input_rows=rows, bytes=rows * images.DECODED_BYTES), 1 - READ_SHARE
+        else:
+            spans, block = self._spans[assignment.dataset_uid], BlockId.from_key(assignment.block.key)
+            rows, last = len(spans.rows_of(block)), block.part + 1 == spans.parts[block.split]
+            outcome, share = pb.Outcome(rows=rows, last=last, bytes=rows * images.ENCODED_BYTES), READ_SHARE
+        seconds = rows * share * self._seconds * random.uniform(0.75, 1.25)
+        return pb.Report(ticket=assignment.ticket, outcome=outcome, seconds=[seconds])
 
 
 @dataclass
 class Figures:
-    sent: int = 0
-    received: int = 0
+    messages: int = 0
     dropped: int = 0  # workers whose stream the dispatcher ended
-    answers: list[float] = field(default_factory=list)  # seconds from a report to the next assignment
 
 
 class Worker:
-    def __init__(self, executors: int, seconds: float, figures: Figures) -> None:
-        self._seconds, self._figures, self._loop = seconds, figures, asyncio.get_running_loop()
-        self._queues: list[deque[int]] = [deque() for _ in range(executors)]
+    def __init__(self, executors: int, work: Work, figures: Figures) -> None:
+        self._work, self._figures, self._loop = work, figures, asyncio.get_running_loop()
+        self._queues: list[deque[pb.Report]] = [deque() for _ in range(executors)]
         self._reports: list[pb.Report] = []
-        self._reported: float | None = None
-        self._linger = LINGER_SECONDS
+        self._linger = 0.0
         self._send = asyncio.Event()
         self._timer = self._loop.call_later(random.uniform(0, HEARTBEAT_SECONDS), self._send.set)
 
@@ -64,31 +85,27 @@ class Worker:
             self._send.clear()
             message, self._reports = pb.WorkerMessage(reports=self._reports), []
             self._timer = self._loop.call_later(HEARTBEAT_SECONDS, self._send.set)
-            if message.reports and self._reported is None:
-                self._reported = time.monotonic()
-            self._figures.sent += 1
+            self._figures.messages += 1
             await call.write(message)
 
     def _obey(self, orders: pb.Orders) -> None:
         """A dropped block is finished all the same, which the dispatcher allows."""
-        self._figures.received += 1
-        self._linger = linger_after(orders, self._linger)
-        if orders.assignments and self._reported is not None:
-            self._figures.answers.append(time.monotonic() - self._reported)
-            self._reported = None
+        self._figures.messages += 1
+        self._linger = orders.linger_seconds if orders.assignments else self._linger
+        for record in orders.datasets:
+            self._work.load(record)
         for assignment in orders.assignments:
             queue = self._queues[assignment.executor]
-            queue.append(assignment.ticket)
+            queue.append(self._work.report(assignment))
             if len(queue) == 1:
                 self._start(queue, self._loop.time())
 
-    def _start(self, queue: deque[int], now: float) -> None:
-        seconds = self._seconds * random.uniform(0.75, 1.25)
-        self._loop.call_at(now + seconds, self._finish, queue, seconds, now + seconds)
+    def _start(self, queue: deque[pb.Report], now: float) -> None:
+        end = now + queue[0].seconds[0]
+        self._loop.call_at(end, self._finish, queue, end)
 
-    def _finish(self, queue: deque[int], seconds: float, now: float) -> None:
-        outcome = pb.Outcome(rows=BLOCK_ROWS, bytes=BLOCK_ROWS * ROW_BYTES, digest=1)
-        self._reports.append(pb.Report(ticket=queue.popleft(), outcome=outcome, seconds=[seconds / 8, seconds * 7 / 8]))
+    def _finish(self, queue: deque[pb.Report], now: float) -> None:
+        self._reports.append(queue.popleft())
         if (due := self._loop.time() + (self._linger if queue else 0)) < self._timer.when():
             self._timer.cancel()
             self._timer = self._loop.call_at(due, self._send.set)
@@ -97,13 +114,13 @@ class Worker:
 
 
 async def simulate(address: str, count: int, executors: int, seconds: float) -> None:
-    figures, credentials = Figures(), rpc.Credentials.of(None, None)
+    work, figures, credentials = Work(seconds), Figures(), rpc.Credentials.of(None, None)
     async with asyncio.TaskGroup() as group:
         for _ in range(count):
-            group.create_task(Worker(executors, seconds, figures).run(address, credentials))
+            group.create_task(Worker(executors, work, figures).run(address, credentials))
         while await asyncio.to_thread(sys.stdin.readline):
             print(json.dumps(asdict(figures)), flush=True)
-            figures.sent, figures.received, figures.answers = 0, 0, []
+            figures.messages = 0
         os._exit(0)
 
 
