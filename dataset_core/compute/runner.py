@@ -14,16 +14,27 @@ from dataset_core.order.outline import Node, Outline, Share
 from dataset_core.order.stream import Stream
 from dataset_core.plan import pickles
 from dataset_core.plan.levels import outline_of
-from dataset_core.plan.plan import Plan
+from dataset_core.plan.plan import Plan, Written
 from dataset_core.protos import service_pb2 as pb
+from dataset_core.sources.python import feeding
+from dataset_core.stages.base import Stage
 from dataset_core.stages.steps import MapStep
 
 KEPT_STREAMS = 4
 
 
+def _fed(written: Written, later: tuple[Stage, ...]) -> Written:
+    """Tells each source which stages its rows meet."""
+    if written.source:
+        return replace(written, source=feeding(written.source, later))
+    later = (written.stage, *later) if written.stage else later if written.op in ("take", "skip", "repeat") else ()
+    return replace(written, inputs=tuple(_fed(each, later) for each in written.inputs))
+
+
 class Runner:
     def __init__(self, plan: Plan) -> None:
-        self._plan = released.upgraded(plan)
+        plan = released.upgraded(plan)
+        self._plan = replace(plan, root=_fed(plan.root, ()))
         self._stages = self._plan.stages
         self._chains: dict[tuple[tuple[int, ...], bool], Chain] = {}
         self._computers: dict[tuple[str, Share], Computer] = {}

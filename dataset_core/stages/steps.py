@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from dataset_core.arrays.to_arrow import conform, make_batch, to_arrow
+from dataset_core.arrays.casts import CONVERSION_ERRORS, cast
+from dataset_core.arrays.libraries import as_columns
+from dataset_core.arrays.to_arrow import OPEN, make_batch, to_arrow
 from dataset_core.arrays.to_numpy import to_columns, to_numpy
 from dataset_core.arrays.types import ArraySpec, Spec, fixed_shape, spec_of
 from dataset_core.errors import SchemaError
-from dataset_core.seeds import borrowed_globals
 from dataset_core.stages.base import Stage, StageRun
 from dataset_core.stages.functions import FunctionStage
 
@@ -22,23 +22,34 @@ def _is_array(kind: pa.DataType) -> bool:
     return bool(kind.num_fields) and kind.field(0).name == _VALUES
 
 
+def _as(values: pa.Array, kind: pa.DataType, name: str, *, declared: bool) -> pa.Array:
+    try:
+        return cast(values, kind, declared=declared)
+    except CONVERSION_ERRORS as error:
+        raise SchemaError(
+            f"{name!r} holds {values.type} here, which does not fit {kind}: {error}. Return one dtype for every batch."
+        ) from error
+
+
 def _wrap(value: Any, name: str, declared: pa.DataType | None, planned: pa.DataType | None) -> pa.Array:
     if isinstance(value, Mapping):
         kinds = {} if planned is None or _is_array(planned) else {field.name: field.type for field in planned}
         children = [_wrap(each, f"{name}.{key}", None, kinds.get(key)) for key, each in value.items()]
         return pa.StructArray.from_arrays(children, list(value))
     single = isinstance(value, str | bytes) or not (getattr(value, "ndim", 1) and hasattr(value, "__len__"))
-    values = to_arrow([value.item() if hasattr(value, "detach") else value] if single else value, name, declared)
+    values = to_arrow(
+        [value.item() if hasattr(value, "detach") else value] if single else value, name, declared or OPEN
+    )
     shape = [] if single else [len(values)]
     if declared is not None:
-        values = conform(values, declared, name, declared=True, rounding=False)
+        values = _as(values, declared, name, declared=True)
     else:
         sizes, inner = fixed_shape(values.type)
         while values.type != inner:
             values = values.storage if isinstance(values, pa.ExtensionArray) else values.flatten()
         shape += sizes
     if planned is not None and _is_array(planned):
-        values = conform(values, planned.field(0).type.value_type, name, declared=False, rounding=False)
+        values = _as(values, planned.field(0).type.value_type, name, declared=False)
     lists = pa.LargeListArray.from_arrays([0, len(values)], values), pa.array([shape], pa.list_(pa.int64()))
     # The number of axes is part of the type, for `element_spec`.
     return pa.StructArray.from_arrays(lists, [_VALUES, f"{_SHAPE}{len(shape)}"])
@@ -100,12 +111,10 @@ class MapStep(Stage):
             given = unwrap(batch, 0, arrow=arrow)
         else:
             given = self.finish(batch) if arrow else to_columns(self.finish(batch))
-        with borrowed_globals() as reseed:
+        with self.stage.borrow(run) as reseed:
             result = self.stage.bind(run, run.seed, reseed)(given)
-        if isinstance(result, pa.RecordBatch | pa.Table):
-            result = dict(zip(result.schema.names, result.columns, strict=True))
-        if isinstance(result, tuple | list | np.ndarray) or not hasattr(result, "keys") or not len(result.keys()):
-            raise SchemaError(f"after `batch` a function must return a dict of arrays, got {result!r:.80}")
+        if not (result := as_columns(result)):
+            raise SchemaError("after `batch` a function must return a batch, as all consumers take every step")
         planned = {} if run.schema is None else {field.name: field.type for field in run.schema}
         if planned and planned.keys() != set(result.keys()):
             raise SchemaError(f"the columns are {list(result)} here, but {list(planned)} in the schema")
