@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from dataset_core.arrays import picks
+from dataset_core.arrays import picks, surprises
 from dataset_core.arrays.to_arrow import blank, to_arrow
 from dataset_core.arrays.to_numpy import Column, aligned_copy, as_dicts, to_columns, to_rows
 from dataset_core.arrays.types import ArraySpec, Spec, fixed_shape, numpy_dtype, spec_of
@@ -74,10 +74,10 @@ class BatchMaker:
 
     @property
     def output_schema(self) -> pa.Schema:
-        pads, root = self.share.remainder == "pad", self.outline.root
+        pads, root, schema = self.share.remainder == "pad", self.outline.root, surprises.visible(self.schema)
         if root.counts == "rows":
-            return with_valid(self.schema) if pads else self.schema
-        return self.schema if pads or root.wrapped or not len(self.schema) else self.schema.remove(len(self.schema) - 1)
+            return with_valid(schema) if pads else schema
+        return schema if pads or root.wrapped or not len(schema) else schema.remove(len(schema) - 1)
 
     def element_spec(self, always_full: bool) -> dict[str, Spec]:
         if self.outline.root.wrapped:
@@ -120,6 +120,10 @@ class BatchMaker:
         size, arrow, outline = self.share.size, self.batch_format == "arrow", self.outline
         if outline.root.wrapped:
             return (unwrap(rows, row, arrow=arrow) for row in range(len(rows)))
+        if (outline.batching or arrow) and surprises.carries(rows.schema):
+            if surprises.has_misfits(rows):  # let the batches before the one at fault through
+                return itertools.chain.from_iterable(map(self.split, map(surprises.typed, picks.slices(rows, size))))
+            rows = surprises.typed(rows)
         parts, one_by_one = picks.slices(rows, size), to_columns if outline.batching else _only_row
         if outline.root.counts == "steps" and (outline.bucketing or self.share.remainder != "pad"):
             if not outline.bucketing and not rows[VALID].false_count:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from dataset_core import limits
-from dataset_core.arrays import picks
+from dataset_core.arrays import picks, surprises
 from dataset_core.compute import sizes
 from dataset_core.compute.batches import filler_row, with_valid
 from dataset_core.compute.bundles import FEWEST_BUNDLES, bundle_size, bundled
@@ -51,6 +51,7 @@ def common_schema(schemas: list[pa.Schema]) -> pa.Schema:
     """That of all inputs, in the first one's order. One whose function no row reaches has no say."""
     if len(schemas) == 1:
         return schemas[0]
+    hidden, schemas = surprises.hidden(*schemas), list(map(surprises.visible, schemas))
     known = [(number, dict(zip(s.names, s.types, strict=True))) for number, s in enumerate(schemas) if len(s)]
     first, kinds = known[0] if known else (0, {})
     for number, other in known:
@@ -60,7 +61,7 @@ def common_schema(schemas: list[pa.Schema]) -> pa.Schema:
                 f"{kinds.get(name, 'missing')} in source {first} and {other.get(name, 'missing')} in source {number}. "
                 "Make them agree with `select`, or with `map_batches` and its schema=."
             )
-    return pa.schema(kinds)
+    return pa.schema([*kinds.items(), *hidden])
 
 
 def list_source(source: Source) -> Listing:
@@ -143,7 +144,8 @@ class Describer:
         if isinstance(write := self._stages[node.stages[0]], Write):
             size = self.measures[node.inputs[0].number].row_bytes
             self.measures[node.number] = Measures(128, size)
-            schema = write.receipts(schema, self._sources, self._listings, self._prepared.read)
+            read = list(map(surprises.visible, self._prepared.read))
+            schema = write.receipts(surprises.visible(schema), self._sources, self._listings, read)
             self._prepared.learned[node.stages[0]] = schema
             return schema, iter(())
         trial = Trial(self._chain_of(node), schema, samples, self._plan.skip_budget)
@@ -182,14 +184,17 @@ class Describer:
         needed = self._needed(node, outline, listing.schema) if source.columnar else listing.schema
         places = [(bundled([listing.splits[i] for i in span.splits]), span.start, span.rows) for span in spans.spans]
         # The order must not change with the columns that are selected, so a window is sized by them all.
-        samples = read_samples(source, needed if node.indexed else listing.schema, places)
+        samples = read_samples(source, needed if node.indexed else listing.schema, places, self._plan.skip_budget)
         first = list(itertools.islice(self._open.enter_context(contextlib.closing(samples)), 1))
         info.row_bytes = first[0][0].nbytes / len(first[0][0]) if first else 1
         check_row_size(info.row_bytes, "the first rows")
         self._scans.append(info)
         self._source_sizes.append(_source_sizes(info, listing, node))
         self._prepared.read.append(needed)
-        return needed, ((batch.select(needed.names), file) for batch, file in itertools.chain(first, samples))
+        return needed, (
+            (batch if batch.schema.names == needed.names else batch.select(needed.names), file)
+            for batch, file in itertools.chain(first, samples)
+        )
 
     def _needed(self, node: Node, outline: Outline, schema: pa.Schema) -> pa.Schema:
         """The columns to read, which are fewer if a `select` comes before any stage that looks at them."""

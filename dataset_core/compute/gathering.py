@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from dataset_core.arrays import picks
+from dataset_core.arrays import picks, surprises
 from dataset_core.arrays.picks import Rows
 from dataset_core.compute.batches import VALID
 from dataset_core.order.blocks import Block
@@ -23,9 +23,11 @@ Fetch = Callable[[Sequence[Piece]], Sequence[pa.RecordBatch | None]]
 
 def in_order_of(schema: pa.Schema, batch: pa.RecordBatch) -> pa.RecordBatch:
     """The inputs of `mix` and `concat` may have their columns in other orders."""
-    if batch.schema.equals(schema):
-        return batch
-    return pa.RecordBatch.from_arrays(batch.select(schema.names).columns, schema=schema)
+    return (
+        batch
+        if batch.schema.equals(schema, check_metadata=surprises.carries(schema))
+        else surprises.arranged(batch, schema)
+    )
 
 
 def as_steps(

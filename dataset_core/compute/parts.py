@@ -24,15 +24,13 @@ def _row_bytes(array: pa.Array) -> NDArray[np.int64] | int:
     wide = kind in (pa.large_binary(), pa.large_string()) or pa.types.is_large_list(kind)
     if not (wide or is_ragged(kind) or kind in (pa.binary(), pa.string())):
         return 0
-    offsets = np.frombuffer(
-        array.buffers()[1], np.int64 if wide else np.int32, len(array) + 1, array.offset * (4 + 4 * wide)
-    )
-    if not is_ragged(kind):
-        return np.diff(offsets).astype(np.int64)
-    ends = (
-        np.append(0, np.cumsum(np.full(len(array.values), 4) + _row_bytes(array.values))) if len(array.values) else [0]
-    )
-    return np.diff(np.take(ends, offsets))
+    width = 8 if wide else 4
+    offsets: NDArray[np.int64] = np.frombuffer(
+        array.buffers()[1], f"i{width}", len(array) + 1, array.offset * width
+    ).astype(np.int64)
+    if is_ragged(kind) and len(array.values):
+        offsets = np.append(0, np.cumsum(np.full(len(array.values), 4) + _row_bytes(array.values)))[offsets]
+    return np.diff(offsets)
 
 
 @dataclass(frozen=True)
@@ -62,11 +60,21 @@ class _Watched(Source):
 class PartReader:
     """Goes forward through one split. With `block_bytes`, a block also ends where its records reach that size."""
 
-    def __init__(self, source: Source, split: Split, schema: pa.Schema, block_rows: int, block_bytes: int = 0) -> None:
+    def __init__(
+        self,
+        source: Source,
+        split: Split,
+        schema: pa.Schema,
+        block_rows: int,
+        block_bytes: int = 0,
+        skip_errors: bool = False,
+    ) -> None:
         self._block_rows, self._block_bytes = block_rows, block_bytes
         self._edges, self._shown, self._bytes = [0], 0, 0  # the last: since the last edge
         source = source_of(source, split)
-        self._reader = SplitReader(_Watched(source, self._show) if block_bytes else source, split, schema, block_rows)
+        self._reader = SplitReader(
+            _Watched(source, self._show) if block_bytes else source, split, schema, block_rows, skip_errors=skip_errors
+        )
         self.part = self.first_row = 0  # the next to read, and where the last began
 
     def read(self, part: int, rows: range) -> Read:
@@ -82,7 +90,11 @@ class PartReader:
             self.first_row = self._edges[part] if len(self._edges) > part else stop
             reads.append(self._reader.read(max(self.first_row, self._reader.row), stop))
         filled = [read.batch for read in reads if len(read.batch)] or [reads[-1].batch]
-        return Read(pa.concat_batches(filled) if len(filled) > 1 else filled[0], reads[-1].last, reads[-1].failure)
+        batch, skipped = pa.concat_batches(filled) if len(filled) > 1 else filled[0], [r for r in reads if r.skipped]
+        places = tuple(row for read in skipped for row in read.skipped_rows)
+        return Read(
+            batch, reads[-1].last, reads[-1].failure, len(places), skipped[0].first_skipped if skipped else None, places
+        )
 
     def close(self) -> None:
         self._reader.close()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dataset_core.arrays import picks
+from dataset_core.arrays import picks, surprises
 from dataset_core.arrays.types import is_settled
 from dataset_core.compute.bundles import source_of
 from dataset_core.compute.chain import Chain, Passage
@@ -33,12 +33,16 @@ Sample = tuple[pa.RecordBatch, str]  # and its file
 Place = tuple[Split, int, int]  # the first row that the scan reads of it, and how many
 
 
-def read_samples(source: Source, schema: pa.Schema, spans: Sequence[Place]) -> Generator[Sample, None, None]:
+def read_samples(
+    source: Source, schema: pa.Schema, spans: Sequence[Place], skip_budget: int
+) -> Generator[Sample, None, None]:
     """A few rows from several places; then ever more, from ever more places."""
 
     def batches(span: Place, start: int, size: int) -> Generator[pa.RecordBatch, None, None]:
-        split, first, rows = span
-        with contextlib.closing(SplitReader(source_of(source, split), split, schema, size)) as reader:
+        (split, first, rows), skipped = span, 0
+        with contextlib.closing(
+            SplitReader(source_of(source, split), split, schema, size, skip_errors=skip_budget > 0)
+        ) as reader:
             while not source.counted or start < rows:
                 stop = min(start + size, rows) if source.counted else start + size
                 if isinstance(source, IndexedSource):
@@ -47,11 +51,17 @@ def read_samples(source: Source, schema: pa.Schema, spans: Sequence[Place]) -> G
                     read = reader.read(first + start, first + stop)
                 if read.failure and not len(read.batch):
                     raise read.failure
+                skipped += read.skipped
+                if read.first_skipped and skipped > skip_budget and not len(read.batch):
+                    raise read.first_skipped
                 if len(batch := read.batch):
                     yield batch
-                elif read.last:
+                if read.last:
                     return
-                start, size = stop, max(size, int(min(4 * size, 4096, handy_rows(batch.nbytes / max(1, len(batch))))))
+                start, size = (
+                    start + len(batch) + read.skipped,
+                    max(size, int(min(4 * size, 4096, handy_rows(batch.nbytes / max(1, len(batch)))))),
+                )
 
     def from_places(count: int, size: int) -> Iterator[Sample]:
         places = [(spans[0], 0, count * size)]
@@ -83,6 +93,7 @@ def schemas_after(stages: Iterable[Stage], schema: pa.Schema, learned: Iterable[
     """After each stage. A function that no row ever reaches has no columns, and neither has anything after it."""
     schemas = []
     for stage, its in zip(stages, learned, strict=False):
+        schema = schema if stage.takes_surprises else surprises.visible(schema)
         schema = stage.output_schema(schema) if len(schema) else schema
         schemas.append(schema := (its or pa.schema([])) if stage.learns_schema else schema)
     return schemas

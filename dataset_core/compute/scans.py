@@ -21,10 +21,12 @@ from dataset_core.sources.base import IndexedSource, Source, Split
 class Scan:
     """One source in one process, as one node of an outline reads it."""
 
-    def __init__(self, node: Node, spans: Spans, source: Source, splits: Sequence[Split], schema: pa.Schema) -> None:
+    def __init__(
+        self, node: Node, spans: Spans, source: Source, splits: Sequence[Split], schema: pa.Schema, skip_errors: bool
+    ) -> None:
         self._node, self._spans, self._source, self._schema = node, spans, source, schema
         self._splits, self._bundles = splits, dict[int, Split]()
-        self._readers = OpenReaders()
+        self._readers, self._skip_errors = OpenReaders(), skip_errors
 
     def split(self, block: BlockId) -> Split:
         if block.split not in self._bundles:  # kept, since reading one teaches it the true sizes of its members
@@ -88,13 +90,15 @@ class Scan:
             self._schema,
             len(numbers) if ends and not block.part else span.block_rows,
             0 if counted else sizes.block_bytes,
+            self._skip_errors,
         )
         read = reader.read(block.part, numbers)
         if ends or read.failure:
             reader.close()
         else:  # also after the last block of an uncounted split: blocks beyond it may have been drawn
             self._readers.keep(block[:4], reader)
-        return read, range(reader.first_row, reader.first_row + len(numbers))
+        places = range(reader.first_row, reader.first_row + len(read.batch) + read.skipped)
+        return read, np.setdiff1d(np.array(places), read.skipped_rows) if read.skipped else places
 
     def close(self) -> None:
         self._readers.close()

@@ -112,7 +112,10 @@ def cut_block(
         return None, cut
     block = make(place, input_rows=cut.rows, anchor=anchor, seen=list(context.seen))
     if context.failure or not cut.rows:
-        block.input_rows, block.outcome = 0, pb.Outcome(failure=context.failure and to_failure(context.failure))
+        block.input_rows, block.outcome = (
+            0,
+            pb.Outcome(failure=to_failure(context.failure) if context.failure else None),
+        )
         block.anchor = anchor if context.failure else cut.cursor.state()
         return block, cut
     block.anchors[block.stop] = cut.cursor.state()
@@ -121,7 +124,7 @@ def cut_block(
             failure = next((each.failure for each in outcomes if each.HasField("failure")), None)
         else:
             cut.cursor.advance(1, Sink(listed=False))
-            failure = context.failure and to_failure(context.failure)
+            failure = to_failure(context.failure) if context.failure else None
         block.cut_short = failure
     return block, cut
 

@@ -24,6 +24,11 @@ FILLER = (1 << BUCKET_SHIFT) - 1
 class _Windowed(Cursor):
     """Its position is the state below at the start of the window, and a number of rows."""
 
+    _window: Sink | None
+    _row: int  # in the window
+    _rows: int  # that it took
+    _digest: str | None
+
     def __init__(self, inner: Cursor, steps: int, step: int) -> None:
         super().__init__(inner.context)
         self._inner, self._usual = inner, [steps, step]
@@ -80,9 +85,8 @@ class _Windowed(Cursor):
             self._shape = list(state["shape"])
 
     def _begin(self) -> None:
-        self._window: Sink | None = None
+        self._window = self._digest = None
         self._shape, self._row, self._rows, self._failed = self._usual, 0, 0, False
-        self._digest: str | None = None
 
     def _load(self, sink: Sink | None) -> Sink | None:
         self._before, window = self._inner.state(), Sink(listed=sink is None or sink.listed)

@@ -9,13 +9,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from dataset_core.arrays.types import map_type, plain_schema
+from dataset_core.arrays.types import plain_schema
 from dataset_core.errors import SourceError
 from dataset_core.limits import MIB
 from dataset_core.sources import files
 from dataset_core.sources.base import Listing, Source, Split
 from dataset_core.sources.files import File, FileSet
-from dataset_core.sources.schemas import unify
+from dataset_core.sources.schemas import unify, with_index
 from dataset_core.sources.streams import Opened, StreamSource
 
 SPLIT_BYTES = 32 * MIB
@@ -28,15 +28,7 @@ def _is_data(name: str) -> bool:
 
 
 def _unify(schemas: dict[str, pa.Schema], columns: tuple[str, ...] | None) -> pa.Schema:
-    """Hugging Face's array types exist only in processes that import it, so all see the lists inside them."""
-
-    def leaf(kind: pa.DataType) -> pa.DataType:
-        return kind.storage_type if getattr(kind, "extension_name", "").startswith("datasets.") else kind
-
-    def plain(schema: pa.Schema) -> pa.Schema:
-        return plain_schema(pa.schema((field.name, map_type(field.type, leaf)) for field in schema))
-
-    return unify({file: plain(schema) for file, schema in schemas.items()}, columns)
+    return unify({file: plain_schema(schema) for file, schema in schemas.items()}, columns)
 
 
 def _checked(batch: pa.RecordBatch, names: list[str]) -> pa.RecordBatch:
@@ -68,6 +60,7 @@ class MappedArrowSource(Source):
             _unify(schemas or {filled[0].name: surveys[filled[0]][0]}, self.columns),
             [split for _, splits in surveys.values() for split in splits],
             self.paths.identify(found),
+            contents=self.paths.contents(found),
         )
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
@@ -92,7 +85,7 @@ class MappedArrowSource(Source):
 
     @contextlib.contextmanager
     def _open(self, file: File, fields: list[int] | None) -> Iterator[Any]:
-        self.paths.open(file).close()  # checks its size
+        self.paths.check(file)
         options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
         with pa.memory_map(self.paths.locate(file.name)[1]) as mapped:
             opener = pa.ipc.open_file if mapped.read_at(len(_MAGIC), 0) == _MAGIC else pa.ipc.open_stream
@@ -124,7 +117,7 @@ class StreamedArrowSource(StreamSource):
                 opened.stream.read(4)  # some writers pad it further
         try:
             reader = pa.ipc.open_stream(opened.stream, options=pa.ipc.IpcReadOptions(use_threads=False))
-            yield pa.RecordBatch.from_pylist([], reader.schema)
+            yield pa.RecordBatch.from_arrays([pa.nulls(0, kind) for kind in reader.schema.types], schema=reader.schema)
             yield from reader
         except OSError as error:
             if "message body" not in str(error):
@@ -137,5 +130,6 @@ class StreamedArrowSource(StreamSource):
 
     def decode(self, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema) -> pa.RecordBatch:
         if batch.schema.names != schema.names:
+            batch = with_index(batch, schema)
             _unify({"the first file": schema, split.label: batch.schema}, self.columns)
         return _checked(batch, schema.names)

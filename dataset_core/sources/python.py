@@ -97,7 +97,6 @@ class GeneratorSource(Source):
     name = "from_generator"
     counted = False
     shareable = False
-    block_rows = range(GROUP_ROWS, 1024)
 
     function: Callable[..., Iterable[Any]]
     shards: tuple[Any, ...] | None

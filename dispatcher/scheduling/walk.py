@@ -85,7 +85,7 @@ class Walk:
 
     def state_at(self, row: int) -> State | None:
         if (mark := self.mark_before(row)) is None or mark.row == row:
-            return mark and mark.state
+            return mark.state if mark else None
         return self._stream.state_after(self._epoch, mark.state, row - mark.row, Known(mark.seen, mark.rounds))
 
     def forget_before(self, row: int) -> None:

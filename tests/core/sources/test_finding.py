@@ -188,7 +188,7 @@ def test_int96_nanoseconds_are_kept_or_refused(tmp_path):
 def test_a_file_that_is_rewritten_at_the_same_size(suffix, tmp_path):
     read, _, encode = FORMATS.get(suffix, (dc.read_files, "", bytes))
     path = write(tmp_path / f"a.{suffix}", encode([1, 2, 3, 4]))
-    source = read(path).plan.scans[0].source
+    source = read(path).plan.sources[0]
     listed = source.inspect()
     rewrite(path, encode([1, 3, 2, 4]))
     with pytest.raises(dc.SourceError, match=rf"a\.{suffix} changed after .* another modification time"):
@@ -238,7 +238,7 @@ def test_probes_are_bounded(files, size):
 def test_a_snapshots_splits_know_their_size_and_date(file_format, tmp_path, service):
     pipeline = dc.from_arrow(pa.table({"text": [f"{number:0100}" for number in range(1000)]}))
     dc.save(pipeline, tmp_path, service, format=file_format, progress=False)
-    source = dc.load(tmp_path).plan.scans[0].source
+    source = dc.load(tmp_path).plan.sources[0]
     listed = pickle.loads(pickle.dumps(source.inspect()))
     assert 100_000 < sum(split.size for split in listed.splits) < 120_000
     rewrite(min(tmp_path.glob("part-*")), b"")

@@ -99,7 +99,6 @@ class Guessed(dc.Source):
 
     name = "guessed"
     counted = False
-    block_rows = range(8, 8)
 
     sizes: tuple[int, ...]
     guess: int
@@ -114,7 +113,8 @@ class Guessed(dc.Source):
 
 @pytest.mark.parametrize("guess", [1, 20, 200])
 @pytest.mark.parametrize("window", [None, 16, 300])
-def test_wrong_estimates(guess, window, service):
+def test_wrong_estimates(guess, window, service, monkeypatch):
+    monkeypatch.setattr("dataset_core.compute.sizes.handy_rows", lambda _: 8)
     pipeline = dc.Pipeline.from_source(Guessed((0, 16, 75, 1, 0, 40), guess))
     pipeline = pipeline.shuffle(window_rows=window) if window else pipeline
     check_contract(pipeline.repeat(2).batch(57), service, expected=[*range(132)] * 2)

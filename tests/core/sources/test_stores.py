@@ -46,7 +46,7 @@ def web(process):
 
 
 def listing(pipeline):
-    return pipeline.plan.scans[0].source.inspect()
+    return pipeline.plan.sources[0].inspect()
 
 
 def test_every_format_is_read_and_known_as_on_a_disk(mock, tmp_path):
@@ -152,7 +152,7 @@ def test_saving_without_a_rename_and_loading_over_http(tmp_path, service, web):
 def test_an_object_that_is_replaced_at_the_same_size(mock, suffix):
     read, _, encode = FORMATS.get(suffix, (dc.read_files, "", bytes))
     mock.put(f"a.{suffix}", encode([1, 2, 3, 4]))
-    source = mock.read(read, f"a.{suffix}").plan.scans[0].source
+    source = mock.read(read, f"a.{suffix}").plan.sources[0]
     found = source.inspect()
     mock.put(f"a.{suffix}", encode([1, 3, 2, 4]))
     with pytest.raises(dc.SourceError, match=rf"a\.{suffix} changed after .* another (modification time|ETag)"):
