@@ -80,8 +80,8 @@ def to_wire(blocks: Iterable[Block]) -> bytes:
     found: dict[Block, None] = {}
     while blocks := [block for block in dict.fromkeys(blocks) if block not in found]:
         found.update(dict.fromkeys(blocks))
-        blocks = itertools.chain.from_iterable(block.seen for block in blocks)
-    return b"".join(block.wire for block in found if block.outcome)
+        blocks = itertools.chain.from_iterable({id(block.seen): block.seen for block in blocks}.values())
+    return b"".join([block._wire or block.wire for block in found if block.outcome])
 
 
 class Known:

@@ -1,6 +1,7 @@
 """Sizing the blocks of upper levels by measurement, and cutting them from the stream below."""
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -14,6 +15,7 @@ from dataset_core.order.stream import Stream
 from dataset_core.protos import service_pb2 as pb
 
 B = TypeVar("B", bound=Block)
+_OUTCOME, _BYTES, _ROWS = map(operator.attrgetter, ("outcome", "bytes", "rows"))
 
 #: A block should take about this long. An executor stops one early at OVERRUN times this, or times its bytes.
 BLOCK_SECONDS = 0.05
@@ -40,10 +42,10 @@ class Cost:
         self.rows += weight * (outcome.rows / input_rows - self.rows)
         self.bytes, self.measured = max(outcome.bytes / input_rows, self.bytes * (1 - weight)), True
 
-    def block_rows(self, stream: Stream, node: Node, most: float = math.inf) -> int:
+    def block_rows(self, stream: Stream, node: Node, most: float = math.inf, seconds: float = BLOCK_SECONDS) -> int:
         """A block that consumers read holds whole batches, unless one would take far too long or too much room."""
         group, batch = stream.group_rows(node), stream.share.in_rows_of(node.inputs[0]).size
-        rows = min(BLOCK_SECONDS / max(self.seconds, 1e-9), handy_rows(self.bytes), most)
+        rows = min(seconds / max(self.seconds, 1e-9), handy_rows(self.bytes), most)
         if node.number in stream.top_nodes and node.op == "level":
             fits = batch * self.seconds < OVERRUN**2 * BLOCK_SECONDS and batch <= OVERRUN * handy_rows(self.bytes) / 2
             if fits and self.measured and batch % group == 0:
@@ -103,8 +105,8 @@ def cut_block(
         return longest(lambda: stream.below(place, anchor, ledger), rows, group, aligned=node.aligned, eager=eager)
 
     cut = attempt(rows)
-    outcomes = [block.outcome for block in cut.sink.blocks if block.outcome]
-    fitting = handy_rows(sum(each.bytes for each in outcomes) / max(1, sum(each.rows for each in outcomes)))
+    outcomes = list(filter(None, map(_OUTCOME, cut.sink.blocks)))
+    fitting = handy_rows(sum(map(_BYTES, outcomes)) / max(1, sum(map(_ROWS, outcomes))))
     if cut.rows > max(group, OVERRUN * fitting / 2):  # the rows below are far larger than those measured
         cut = attempt(max(1, int(fitting / group)) * group)
     context = cut.cursor.context

@@ -96,7 +96,8 @@ class LevelCursor(Cursor):
         digest = self._groups.digest(self._group) if self._groups else self._digest
         state = {"row": self.row, "within": self.within, "counts": digest if self.within else None}
         extra = {"empty": self._empty} if self._node.op == "passes" else {}
-        return {**state, **extra, "skipped": self._skipped, "of": self._state_below()}
+        below = self._state_below() or self.context.stream.below(self._place, None, self.context.ledger).state()
+        return {**state, **extra, "skipped": self._skipped, "of": below}
 
     def restore(self, state: State) -> None:
         self.row, self.within, self._digest = int(state["row"]), int(state["within"]), state["counts"]

@@ -66,6 +66,7 @@ class BlockOrder:
             self._order = permutation(self._sequences, seed) if sizes.sequential else space_out(self._in_split, seed)
         # Windows are made equal, so that the last one is not a few poorly mixed blocks.
         self._windows = max(1, int(self._blocks / sizes.window_blocks + 0.75)) if sizes.window_blocks else 0
+        self.loaded: tuple[Draw, Window] | None = None  # the latest, since many upper blocks are cut from one
         self.draw = functools.lru_cache(1024)(self._draw)
 
     def seems_last(self, split: int, part: int) -> bool:
@@ -202,6 +203,8 @@ class ScanCursor(Cursor):
         self._draw, self._window, self.row, self._saved_digest = after, None, 0, None
 
     def _give(self, window: Window, count: int, sink: Sink) -> None:
+        if not (sink.listed or sink.blocks) and len(window.blocks) > 1:
+            return sink.blocks.update(zip(window.blocks, itertools.count()))
         bases = list(map(sink.base, window.blocks))
         if len(bases) == 1:
             sink.parts.append(range(bases[0] + self.row, bases[0] + self.row + count))
@@ -219,6 +222,10 @@ class ScanCursor(Cursor):
             context.seen.update(dict.fromkeys(blocks))
         else:
             blocks = [Block(name, pb.Outcome(rows=len(self._spans.rows_of(name)))) for name in names]
+        draw, loaded = self._order.loaded or (None, None)
+        if loaded and draw == self._draw and loaded.blocks == blocks and self._saved_digest in (None, loaded.digest):
+            self._window = loaded
+            return loaded
         outcomes = [block.outcome for block in blocks if block.outcome]
         failure = next((outcome.failure for outcome in outcomes if outcome.HasField("failure")), None)
         # Rows before a failure keep their places once it is mended only if nothing is shuffled.
@@ -240,4 +247,6 @@ class ScanCursor(Cursor):
                 return None
         counts = [outcome.rows for outcome in outcomes]
         self._window = Window(blocks, counts, sum(counts), digest, failure, self._order.settle(names, after, outcomes))
+        if not any(outcome.skipped for outcome in outcomes):
+            self._order.loaded = (self._draw, self._window)
         return self._window

@@ -7,6 +7,7 @@ Invariants
 - An entry keeps its first outcome for as long as anything refers to it, so it can always be computed again.
 """
 
+import bisect
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterator
@@ -14,7 +15,7 @@ from dataclasses import dataclass, field
 
 from dataset_core.errors import changed_rows, to_failure
 from dataset_core.order.blocks import Block, BlockId, is_same
-from dataset_core.order.cutting import Cost, split_block
+from dataset_core.order.cutting import BLOCK_SECONDS, Cost, split_block
 from dataset_core.order.outline import Node
 from dataset_core.order.stream import Stream
 from dataset_core.protos import service_pb2 as pb
@@ -23,14 +24,14 @@ from dispatcher.outbox import Outbox
 from dispatcher.scheduling.cluster import Attempt, Slot, Worker
 from dispatcher.scheduling.timing import Timing
 
-_RANK = operator.attrgetter("rank")
+_RANK, FIRST_ROW = operator.attrgetter("rank"), operator.attrgetter("id.part")
 
 
 @dataclass(eq=False, kw_only=True)
 class Entry(Block):
     ledger: "Ledger"
     inputs: Collection["Entry"] = ()  # the stored blocks that it gathers rows from
-    siblings: dict[int, "Entry"] = field(default_factory=dict)  # its level's blocks, by first row
+    siblings: list["Entry"] = field(default_factory=list)  # its level's blocks, in order
     turn: int = 0  # its number among them
     rank: int = 0  # the order in which they were wanted
     attempts: list[Attempt] = field(default_factory=list)
@@ -55,7 +56,7 @@ class Entry(Block):
         """Ends it after these input rows. The rest becomes the next block."""
         rest = split_block(self.ledger.stream, self, rows, self.ledger.new_entry)
         rest.inputs, rest.siblings, rest.turn = self.inputs, self.siblings, self.turn
-        self.siblings[rest.id.part] = rest
+        bisect.insort(self.siblings, rest, key=FIRST_ROW)
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class Ledger:
         self.changed = True  # since its walks last looked
         self.computed = 0
         self.timing = Timing()
+        self.block_seconds = BLOCK_SECONDS  # that an upper block should take
         self.unreachable: frozenset[str] = frozenset()  # for any reader
         self.latest_unreachable: frozenset[str] = frozenset()  # for the last one held up by any
         self.positions: dict[tuple[int, ...], dict[Slot, int]] = {}  # each open split's next part, by executor

@@ -1,5 +1,6 @@
 """The upper blocks that one walk has cut ahead of its cursor."""
 
+import bisect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from dataset_core.order.blocks import Block, BlockId, State
 from dataset_core.order.cursor import Need
 from dataset_core.order.cutting import OVERRUN, cut_block
 from dataset_core.order.outline import Node
-from dispatcher.scheduling.ledger import Entry, Ledger
+from dispatcher.scheduling.ledger import FIRST_ROW, Entry, Ledger
 
 Anchor = Callable[[], State | None]
 
@@ -18,15 +19,19 @@ Anchor = Callable[[], State | None]
 class _Level:
     """One node in one pass."""
 
-    blocks: dict[int, Entry] = field(default_factory=dict)  # by first input row
+    blocks: list[Entry] = field(default_factory=list)  # in order
     cuts: int = 0
     lowest: float = 0  # the first row that anything has asked about in this round
     # Of the last blocked cut, eager or not: its row, the blocks that it asked about, and how many were finished.
     stuck: dict[bool, tuple[int, list[Entry], int]] = field(default_factory=dict)
     progress: tuple[int, State] | None = None
 
+    def index_after(self, row: int) -> int:
+        return bisect.bisect(self.blocks, row, key=FIRST_ROW)
+
     def at(self, row: int) -> Entry | None:
-        return self.blocks.get(row) or next((e for e in self.blocks.values() if e.id.part < row < e.stop), None)
+        entry = self.blocks[index - 1] if (index := self.index_after(row)) else None
+        return entry if entry and (row == entry.id.part or row < entry.stop) else None
 
 
 class Levels:
@@ -45,15 +50,17 @@ class Levels:
     def begin_round(self, breadth: float, room: float) -> None:
         """Levels that go untouched until the next round are forgotten."""
         for level in self._levels.values():
-            for row in [row for row, entry in level.blocks.items() if row < level.lowest >= entry.stop]:
-                del level.blocks[row]
+            passed = bisect.bisect_left(level.blocks, level.lowest, key=FIRST_ROW)
+            level.blocks[:passed] = [entry for entry in level.blocks[:passed] if entry.stop > level.lowest]
         self._earlier, self._levels, self._breadth, self._room = self._levels, {}, breadth, room
         self.wanted, self.asked = {}, []
 
     # ---- As a ledger
 
     def blocks(self, ids: Sequence[BlockId]) -> Sequence[Block]:
-        entries = list(map(self._first_level, ids))
+        entries = cast(list[Entry], list(map(self._ledger.first_level.get, ids)))
+        if not all(entries):
+            entries = list(map(self._first_level, ids))
         self.asked += entries
         return entries
 
@@ -84,6 +91,7 @@ class Levels:
     def want_level(self, place: BlockId, anchor: Anchor, need: Need) -> None:
         level, node, cost = self._level(place), self._stream.outline.nodes[place.node], self._ledger.costs[place.node]
         row, size, unfinished, first = place.part, self._block_rows(node), 0, True
+        kept: object = None
         while True:
             enough = not first and (need.met or unfinished >= self._breadth * need.share)
             if (entry := level.at(row)) is None and not enough:
@@ -94,6 +102,9 @@ class Levels:
                 entry.split(size)
             if not enough or entry.outcome or entry.attempts:
                 self.wanted[entry] = None
+            elif need.bytes > 0 and entry.inputs is not kept:  # the look-ahead has shrunk; they will be needed soon
+                self.wanted.update((each, None) for each in entry.inputs if each.home)
+                kept = entry.inputs
             if entry.outcome and entry.outcome.HasField("failure"):
                 need.most = 0
             if not entry.input_rows or (entry.outcome and entry.outcome.HasField("failure")):
@@ -115,7 +126,8 @@ class Levels:
         """Fewer where the stream is so short that executors would stand idle, or the stores are small."""
         stream, cost = self._stream, self._ledger.costs[node.number]
         most = stream.estimate(node.inputs[0]) / self._breadth if node.stages else math.inf
-        return cost.block_rows(stream, node, min(most, self._room / 2 / max(1.0, cost.bytes)))
+        most = min(most, self._room / 2 / max(1.0, cost.bytes))
+        return cost.block_rows(stream, node, most, self._ledger.block_seconds)
 
     def _first_level(self, name: BlockId) -> Entry:
         if (entry := self._ledger.first_level.get(name)) is None:
@@ -141,10 +153,14 @@ class Levels:
             return None
         state = level.progress[1] if level.progress and level.progress[0] == place.part else anchor()
         group, rows = stream.group_rows(node), self._block_rows(node)
+        if node.number in stream.top_nodes and node.op == "level":
+            left = stream.estimate(node.inputs[0]) - place.part
+            if rows < left < rows + stream.share.in_rows_of(node.inputs[0]).size <= 2 * rows:
+                rows = math.ceil(left / group) * group  # or a batch could span the rest, and be three ranges
         # A lost level is cut again up to the blocks that it still has.
-        most = min(
-            [most * (group if node.wrapped else 1), *(row - place.part for row in level.blocks if row > place.part)]
-        )
+        index = level.index_after(place.part)
+        later = [each.id.part - place.part for each in level.blocks[index : index + 1]]
+        most = min([most * (group if node.wrapped else 1), *later])
         rows, before = rows if rows <= most else max(1, -(-int(most) // group)) * group, len(self.asked)
         entry, cut = cut_block(stream, place, state, rows, self, ledger.new_entry, self.eager)
         if entry is None:
@@ -155,8 +171,13 @@ class Levels:
             return None
         del self.asked[before:]
         entry.turn, level.cuts = level.cuts, level.cuts + 1
-        entry.inputs = cast(list[Entry], [each for each in cut.sink.blocks if isinstance(each, Entry)])
-        level.blocks[place.part], entry.siblings, level.stuck = entry, level.blocks, {}
+        inputs = list(cut.sink.blocks)
+        if index and (last := level.blocks[index - 1]).inputs == inputs and last.seen == entry.seen:
+            entry.inputs, entry.seen = last.inputs, last.seen  # so that a window is looked through once for them all
+        else:
+            entry.inputs = [each for each in inputs if isinstance(each, Entry)]
+        bisect.insort(level.blocks, entry, key=FIRST_ROW)
+        entry.siblings, level.stuck = level.blocks, {}
         ledger.changed |= bool(entry.outcome)  # the end of a level, which those above have yet to see
         return entry
 

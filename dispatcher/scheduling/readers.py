@@ -16,7 +16,7 @@ from dataset_core.protos import service_pb2 as pb
 from dispatcher.scheduling.ledger import Entry, Ledger
 from dispatcher.scheduling.walk import Walk
 
-#: For consumers that come late or fall behind, a walk remembers this many ranges.
+#: For consumers that come late or fall behind, a walk remembers this many ranges beyond its look-ahead.
 REMEMBERED_RANGES = 4096
 
 
@@ -114,7 +114,7 @@ class Readers:
             wanted.update((entry, None) for told in reader.unfetched for entry in told.entries)
         self.ledger.unreachable = frozenset().union(*(reader.unreachable for reader in self.readers))
         self.ledger.hold(wanted, awaited, pinned)
-        self._forget(by_walk)
+        self._forget(by_walk, REMEMBERED_RANGES + 2 * breadth)
 
     def _walk_of(self, reader: Reader) -> Walk | None:
         """The one that is furthest on, of those that have its next row."""
@@ -151,10 +151,10 @@ class Readers:
                         reader.origin = other.origin if reader.walk is walk else reader.origin
                     walk.origin = other.origin
 
-    def _forget(self, by_walk: dict[Walk, list[Reader]]) -> None:
+    def _forget(self, by_walk: dict[Walk, list[Reader]], most: int) -> None:
         remembers = self.ledger.policy.more_readers(self._joined)
         for walk in self.walks:
-            readers, oldest = by_walk.get(walk, []), len(walk.ranges) - REMEMBERED_RANGES
+            readers, oldest = by_walk.get(walk, []), len(walk.ranges) - most
             limit = walk.ranges[oldest].row if oldest > 0 else walk.first
             for reader in readers if oldest > 0 else ():
                 if reader.row < limit and (mark := walk.mark_before(reader.row)):  # it goes on with a walk of its own

@@ -4,8 +4,10 @@ Blocks are computed ahead only while the worker's store has room. One that a rea
 pushes out whatever it must, those in use last, so a full store cannot deadlock.
 """
 
+import functools
 import itertools
 import math
+import operator
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 
@@ -23,6 +25,20 @@ STRAGGLER_FACTOR = 4
 FIRST_STRAGGLER_SECONDS = 10.0  # before any block has shown how long one takes
 MOST_ATTEMPTS = 3
 MOST_OPEN_SPLITS = 16_384
+
+_NOTICE = operator.attrgetter("notice")
+
+
+class _Inputs:
+    """What is worked out from the blocks beneath one."""
+
+    def __init__(self, entry: Entry) -> None:
+        self._seen, homes = entry.seen, Counter(each.home for each in entry.inputs if each.home)
+        self.near = homes.most_common(1)[0][0] if homes else None  # the worker that holds the most of them
+
+    @functools.cached_property
+    def wire(self) -> bytes:
+        return to_wire(self._seen)
 
 
 class Scheduler:
@@ -81,7 +97,7 @@ class Scheduler:
                 running_on = {each.slot.worker for each in entry.attempts if each.slot.queue[0] is each}
                 idle = (s for s in self._cluster.slots_under(1) if s.worker not in running_on and allowed(s))
                 if slot := next(idle, None):
-                    self._assign(entry, slot, now)
+                    self._assign(entry, slot, now, _Inputs(entry))
 
     def move_from_unreachable(self, ledger: Ledger) -> None:
         ledger.benched.clear()
@@ -129,17 +145,19 @@ class Scheduler:
 
     def _fill(self, ledger: Ledger, depth: int, now: float) -> Iterator[bool]:
         allowed = self._allowed(ledger)
+        gathered: dict[int, _Inputs] = {}  # the blocks of one window share theirs
         stalled: set[tuple[int, ...]] = set()  # splits that wait for the executor that has them open
         for entry in ledger.missing_in_order():
             if entry.id[:4] in stalled:
                 continue
             fits, reader = self._fits(entry, depth), self._nearest_reader(entry, allowed)
             bound = [reader] if reader else self._slots_of(ledger.policy.owner(entry), allowed)
+            inputs = gathered.get(id(entry.seen)) or gathered.setdefault(id(entry.seen), _Inputs(entry))
             free = itertools.chain(
-                self._slots_of(_near(entry), allowed), filter(allowed, self._cluster.slots_under(depth))
+                self._slots_of(inputs.near, allowed), filter(allowed, self._cluster.slots_under(depth))
             )
             if slot := next(filter(fits, bound or free), None):
-                self._assign(entry, slot, now)
+                self._assign(entry, slot, now, inputs)
                 yield True
             elif not bound and entry not in ledger.awaited:
                 break
@@ -166,7 +184,7 @@ class Scheduler:
         rows = entry.input_rows or min(len(ledger.stream.spans(node).rows_of(entry.id)), ledger.stream.spans(node).rows)
         return entry.size or int(rows * ledger.costs[node.number].bytes)
 
-    def _assign(self, entry: Entry, slot: Slot, now: float) -> None:
+    def _assign(self, entry: Entry, slot: Slot, now: float, inputs: _Inputs) -> None:
         ledger, worker, block, node = entry.ledger, slot.worker, entry.id, entry.node
         if node.sizes.sequential and not entry.attempts:
             ledger.positions.setdefault(block[:4], {})[slot] = block.part + 1
@@ -186,7 +204,7 @@ class Scheduler:
         assignment.block.CopyFrom(entry.message())
         assignment.start.CopyFrom(ledger.start)
         if entry.input_rows:
-            assignment.blocks, assignment.inputs = to_wire(entry.seen), b"".join(each.notice for each in entry.inputs)
+            assignment.blocks, assignment.inputs = inputs.wire, b"".join(map(_NOTICE, entry.inputs))
             assignment.seconds = max(BLOCK_SECONDS, ledger.costs[node.number].seconds * entry.input_rows / 2)
         self._outbox.to_worker(worker.id).linger_seconds = ledger.timing.linger(len(slot.queue))
 
@@ -197,9 +215,3 @@ class Scheduler:
             orders.datasets.append(dataset.record)
             worker.datasets[uid] = dataset.settled
         return orders.assignments.add(ticket=attempt.ticket, executor=attempt.slot.number, dataset_uid=uid)
-
-
-def _near(entry: Entry) -> Worker | None:
-    """The worker that holds the most of a block's inputs."""
-    homes = Counter(each.home for each in entry.inputs if each.home)
-    return homes.most_common(1)[0][0] if homes else None

@@ -8,26 +8,34 @@ import math
 import statistics
 from collections import deque
 
-from dataset_core.order.cutting import BLOCK_SECONDS
+from dataset_core.order.cutting import BLOCK_SECONDS, OVERRUN
 from dispatcher.scheduling.cluster import MOST_QUEUED
 
 REPORTS_PER_SECOND = 1000  # messages that a large cluster aims for
+
+
+def block_seconds(executors: int) -> float:
+    """How long an upper block should take. Each costs the dispatcher the same, so a large cluster gets larger ones."""
+    return min(max(BLOCK_SECONDS, executors / REPORTS_PER_SECOND), OVERRUN * BLOCK_SECONDS)
 
 
 class Timing:
     """Over the latest blocks, in seconds."""
 
     def __init__(self) -> None:
-        self._recent: deque[tuple[float, float]] = deque(maxlen=15)
+        self._recent: deque[float] = deque(maxlen=15)  # turnarounds
+        self._count = 0
         self._since = math.inf
         self._linger = self._each = self.turnaround = 0.0
         self.known = False
         self.depth = 2
 
     def add(self, seconds: float, began: float, now: float, workers: int) -> None:
-        self._recent.append((seconds, now - began))
-        working, turnarounds = zip(*self._recent, strict=True)
-        self._each, self.turnaround = statistics.fmean(working) + 1e-9, statistics.median_low(turnarounds)
+        self._recent.append(now - began)
+        # Levels finish in bursts, which are longer on more workers. The look-ahead must not swing with them.
+        self._count = min(self._count + 1, len(self._recent) * workers)
+        self._each += (seconds + 1e-9 - self._each) / self._count
+        self.turnaround = statistics.median_low(self._recent)
         self.known, self._since = True, min(self._since, now)
         # A tenth of the stream's age at most, so that its first batch does not wait.
         self._linger = min(max(2 * BLOCK_SECONDS, workers / REPORTS_PER_SECOND), (now - self._since) / 10)

@@ -102,6 +102,7 @@ class Engine:
         try:
             while True:
                 arrived = self._collect(ticked + TICK_SECONDS)
+                began = time.monotonic()
                 with self.event() as state:
                     for stream, message in arrived:
                         self._apply(stream, message)
@@ -110,10 +111,22 @@ class Engine:
                         # Time that this process spent frozen does not count against its peers.
                         state.tick(state.now + min(passed, 10 * TICK_SECONDS))
                         self._on_tick()
+                self._give_way(time.monotonic() - began)
         except Exception as error:
             if not self.halted.is_set():
                 self._fail(f"the dispatcher has stopped on an error of its own: {error!r}")
                 raise
+
+    def _give_way(self, spent: float) -> None:
+        """After a long round, waits while gRPC's threads are busy, for at most as long again.
+
+        They need the GIL for each message. If another round followed the first to arrive, few would ever get through.
+        """
+        pause = min(spent / 10, TICK_SECONDS)
+        for _ in range(10 if spent > TICK_SECONDS / 5 else 0):
+            used = time.process_time()
+            if self.halted.wait(pause) or time.process_time() - used < pause / 10:
+                break
 
     def _collect(self, deadline: float) -> list[tuple[Stream[Any, Any], Any]]:
         try:

@@ -121,10 +121,11 @@ class Job:
                 self._store(place.iteration)
         return place
 
-    def plan(self, room: float) -> None:
+    def plan(self, room: float, block_seconds: float) -> None:
         """Brings every ledger that has changed up to date with its readers."""
         for iteration in list(self.active):
             for zone in iteration.zones.values():
+                zone.ledger.block_seconds = block_seconds
                 # What is left after these waits for the next call, so that no job can keep the others from their turns.
                 for _ in range(8):
                     if not zone.ledger.changed:

@@ -25,6 +25,7 @@ from dispatcher.scheduling import placement
 from dispatcher.scheduling.cluster import Attempt, Cluster, Worker
 from dispatcher.scheduling.ledger import Entry, Ledger
 from dispatcher.scheduling.scheduler import Scheduler
+from dispatcher.scheduling.timing import block_seconds
 from dispatcher.state.gathering import Gatherings
 from dispatcher.state.jobs import Client, Job, Place
 
@@ -55,6 +56,7 @@ class State:
         self._scheduler = Scheduler(self.cluster, self.outbox)
         self._worker_timeout = worker_timeout
         self._swept = self._room = 0.0
+        self._block_seconds = block_seconds(0)
 
     def restore(self, records: Iterable[tuple[str, str, bytes]]) -> None:
         """Takes the stored records: datasets, then jobs, then iterations."""
@@ -88,7 +90,7 @@ class State:
             self._scheduler.describe(dataset, self.now)
         for _ in range(2):  # making room for a block may take the inputs of another
             for job in self.jobs.values():
-                job.plan(self._room)
+                job.plan(self._room, self._block_seconds)
             self._scheduler.fill(self.now)
 
     def tick(self, now: float) -> None:
@@ -314,6 +316,7 @@ class State:
         workers = self.cluster.workers.values()
         executors, busy = sum(len(worker.slots) for worker in workers), Counter[Ledger]()
         self._room = max(1.0, sum(worker.budget for worker in workers) / 4)
+        self._block_seconds = block_seconds(executors)
         for slot in (slot for worker in workers for slot in worker.slots if slot.queue):
             if isinstance(subject := slot.queue[0].subject, Entry):
                 busy[subject.ledger] += 1

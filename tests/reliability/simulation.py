@@ -266,7 +266,7 @@ class World:
             consumer.connect()
         self.commit()
 
-    def block_rows(self, stream, node, most=None):
+    def block_rows(self, stream, node, *_):
         return stream.group_rows(node) * self.rng.choice([2, 7, 50])
 
     def copies(self):

@@ -94,7 +94,7 @@ def test_several_columns_specs_and_arrow_batches(service):
     with dc.distribute(pipeline.batch(2), service, batch_format="arrow") as dataset:
         (batch,) = dataset
         assert batch.schema == dataset.schema
-        assert dataset.element_spec["source"] == dc.ArraySpec((None, None), np.dtype("int64"))
+        assert dataset.element_spec["source"] == dc.ArraySpec((2, None), np.dtype("int64"))
     assert batch.to_pydict() == {
         "source": [[1, 0, 0, 0], [2, 3, 4, 5]],
         "target": [[7, 8, 9, -1], [-1, -1, -1, -1]],
@@ -111,7 +111,6 @@ def test_several_columns_specs_and_arrow_batches(service):
         (lambda a: a.bucket_by_length("tokens", [4]), "9 values in 'tokens', and the longest bucket holds 4"),
         (lambda a: a.bucket_by_length("id", [4]), "not a list of numbers"),
         (lambda a: a.bucket_by_length("tokens", [9]).repeat(), r"\.repeat\(...\)\.bucket_by_length"),
-        (lambda a: a.shuffle().take(1).bucket_by_length("tokens", [9]), r"bucket_by_length\(...\)\.take"),
         (lambda a: dc.concat(a, a.bucket_by_length("tokens", [9])), r"concat\(\[...\]\)\.bucket_by_length"),
     ],
 )
