@@ -151,6 +151,10 @@ class LevelCursor(Cursor):
         each = self._size if self._node.wrapped and not self._node.inputs[0].wrapped else 1  # input rows for a row
         below = stream.below(place, anchor, self.context.ledger)
         rows = below.advance((self.within + count) * each, None)
+        self.context.seen.update(below.context.seen)
+        if below.context.blocked and not below.context.failure:  # on the blocks of a `cache`, which say when it ends
+            self.context.blocked = True
+            return 0
         odd = (below.row if self._node.aligned and isinstance(below, ScanCursor) else rows) % self._size
         if odd:
             below = stream.below(place, anchor, self.context.ledger)

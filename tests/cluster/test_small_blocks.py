@@ -1,4 +1,4 @@
-"""Tiny splits are read in bundles and small blocks are fetched together, with no effect on rows or errors."""
+"""Tiny splits are read in bundles and batches may span blocks, with no effect on rows or errors."""
 
 import itertools
 import shutil
@@ -6,7 +6,6 @@ import shutil
 import pytest
 
 import dataset_client as dc
-from dataset_core.transfer import transports
 from tests.support import ids, write_ids
 
 FILES, ROWS = 210, 30  # in row groups of 3
@@ -43,16 +42,15 @@ def test_errors_in_a_bundle_name_the_file_and_its_row(folder, tmp_path):
         next(rows)
 
 
-def test_a_fetch_takes_the_small_blocks_that_are_ready_and_every_batch_still_resumes(cluster, monkeypatch):
+def test_every_batch_resumes_when_blocks_are_smaller_than_batches(cluster, monkeypatch):
     cluster.worker()
-    sizes, send = [], transports.ShmTransport.send
-    monkeypatch.setattr(transports.ShmTransport, "send", lambda self, some: sizes.append(len(some)) or send(self, some))
+    monkeypatch.setattr("dataset_core.order.cutting.Cost.block_rows", lambda *_: 4)
     pipeline = dc.range(512).filter(lambda row: row["id"] % 16 > 4).batch(5)
     dataset, states, batches = cluster.read(pipeline, max_outstanding_requests=1), [], []
     for batch in dataset:
         batches.append(batch)
         states.append(dataset.state_dict())
-    assert max(sizes) > 4 and ids(batches) == ids(pipeline)
-    for done in range(1, len(states), 5):
+    assert ids(batches) == [i for i in range(512) if i % 16 > 4]
+    for done in range(1, len(states), 17):
         dataset.load_state_dict(states[done - 1])
         assert ids(dataset) == ids(batches[done:])

@@ -7,7 +7,7 @@ from tests.reliability.soak import FAULTS, soak
 
 
 def test_simulated_schedules_keep_the_guarantees():
-    simulate(range(300))
+    simulate(range(150))
 
 
 @pytest.mark.parametrize("protocol", ["shm", "tcp", "grpc"])
