@@ -18,6 +18,12 @@ def encode(table: pa.Table, file_format: str) -> pa.Buffer:
     return sink.getvalue()
 
 
+def expanded_bytes(handle: pa.NativeFile) -> int:
+    """A Parquet file's size without compression."""
+    metadata = pq.read_metadata(handle)
+    return sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
+
+
 def read(handle: pa.NativeFile, file_format: str, names: list[str], batch_rows: int) -> Iterator[pa.RecordBatch]:
     if file_format == "parquet":
         reader = pq.ParquetFile(handle, page_checksum_verification=True)

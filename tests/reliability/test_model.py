@@ -68,7 +68,7 @@ def test_the_service_gives_what_plain_generators_would(service, tmp_path, monkey
         passes = [passes[0][count * size * before :]]
     whole = expected(passes, before)[: count if last == "take" else None]
     monkeypatch.setattr(
-        Cost, "block_rows", lambda _, stream, node, *_: stream.group_rows(node) * sizes.choice([1, 3, 50])
+        Cost, "block_rows", lambda self, stream, node, *_: stream.group_rows(node) * sizes.choice([1, 3, 50])
     )
     done = rng.randint(1, len(whole)) if whole else None
     steps, state = read_steps(service, pipeline, before, f"{seed} before", stop=done)

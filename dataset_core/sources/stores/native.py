@@ -23,8 +23,9 @@ class _Reader(Reader):
     def native(self) -> pa.NativeFile:
         with self._opening:
             if self._handle is None:
-                self._handle, self._fetches = self.store.arrow.open_input_file(self.path), 0
-            self.file.expect(Entry(self._handle.size()))
+                handle = self.store.arrow.open_input_file(self.path)
+                self.file.expect(Entry(handle.size()))  # only now: on a Python file it seeks, under others' reads
+                self._handle, self._fetches = handle, 0
             return self._handle
 
     def fetch(self, start: int, size: int) -> Bytes:

@@ -58,7 +58,7 @@ def test_a_bad_file_is_named_after_the_rows_before_it(content, error, message, t
     rows = iter(dc.read_csv(tmp_path))
     assert ids(itertools.islice(rows, len(before))) == before
     with pytest.raises(error, match=message):
-        next(rows)
+        list(rows)
 
 
 def test_a_function_that_raises_is_told_the_file_and_its_row(tmp_path):
