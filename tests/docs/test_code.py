@@ -52,6 +52,7 @@ def test_architecture():
 
 def test_pipelines():
     page = pages.run("docs/pipelines.md")
+    page.dataset.close()  # its function refers to it, through the page's names
     assert sorted(ids(page.train) + ids(page.holdout)) == list(range(1000))
 
 
