@@ -100,7 +100,8 @@ class Levels:
                 break
             if not (enough or entry.outcome or entry.attempts) and entry.input_rows > OVERRUN / 2 * size:
                 entry.split(size)
-            if not enough or entry.outcome or entry.attempts:
+            # Queued blocks are called back if the rows have turned out far larger than they were thought to be.
+            if not enough or entry.outcome or (entry.attempts and need.bytes > -self._room):
                 self.wanted[entry] = None
             elif need.bytes > 0 and entry.inputs is not kept:  # the look-ahead has shrunk; they will be needed soon
                 self.wanted.update((each, None) for each in entry.inputs if each.home)
