@@ -1,7 +1,7 @@
 """How long a ledger's blocks take, and so how many to queue on an executor and how long their reports may wait.
 
-That wait is the only delay that the service puts on a message. Waking three processes for one block costs
-milliseconds, and a large cluster would keep its dispatcher busy with nothing else.
+They wait because waking three processes for one block costs milliseconds, and a large cluster would keep its
+dispatcher busy with nothing else.
 """
 
 import math

@@ -295,7 +295,7 @@ def test_every_consumer_count_gets_equal_steps_and_the_same_global_batches(clust
     stream = ids(source.batch(500))
     cluster.workers(rng.randint(1, 3))
     for count, remainder in itertools.product([8, *rng.sample(range(1, 8), 2)], ["pad", "drop"]):
-        size = rng.choice([1, 7, 64, 840]) if sum(sizes) < 1500 else 64
+        size = rng.choice([1, 7, 64, 840] if sum(sizes) < 500 else [7, 64, 840])
         datasets = coordinated(cluster, source.batch(size, remainder), count, f"{count} {remainder}")
         shares = side_by_side(list, datasets)
         steps = len(stream) // (size * count) if remainder == "drop" else -(-len(stream) // (size * count))
