@@ -122,7 +122,7 @@ class FsspecStore(Store):
 
     def delete(self, path: str) -> None:
         with contextlib.suppress(FileNotFoundError), _translated():
-            self.filesystem.rm(path)
+            self.filesystem.rm_file(path)
 
     def _forget(self, path: str) -> None:
         """fsspec keeps one instance for a process, and its listings for ever."""

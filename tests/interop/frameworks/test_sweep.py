@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 WITH_A_BROKEN_PEER = """
-from benchmarks import sweep
+from benchmarks.sweep import __main__ as sweep
 from benchmarks.sweep.contenders import Entry, Peer
 
 sweep.PEERS["broken"] = Peer("Broken", Entry("builtins:len"), lambda case: True)
