@@ -66,6 +66,13 @@ class Reader:
     def fetched(self) -> int:
         return self.unfetched[0].row if self.unfetched else self.row
 
+    def first_needed(self, walk: Walk) -> int:
+        """Between two leases, it is where the next would begin."""
+        if self.unfetched:
+            return self.fetched
+        stretch = self.stretch(self.serial)
+        return max(self.row, stretch.start) if stretch and stretch.start < stretch.stop else walk.goal
+
 
 class Readers:
     def __init__(self, ledger: Ledger, epoch: int, *, local: bool) -> None:
@@ -159,7 +166,7 @@ class Readers:
             for reader in readers if oldest > 0 else ():
                 if reader.row < limit and (mark := walk.mark_before(reader.row)):  # it goes on with a walk of its own
                     reader.anchor, reader.walk = None if reader.leases else mark.anchor, None
-            slowest = min((reader.fetched or walk.goal * reader.leases for reader in readers), default=walk.row)
+            slowest = min((reader.first_needed(walk) for reader in readers), default=walk.row)
             walk.forget_before(limit if remembers else max(limit, slowest))
         self.walks = [w for w in self.walks if w in by_walk or (remembers and any(r.entry.home for r in w.ranges))]
 

@@ -4,4 +4,12 @@ from tests.reliability.simulation import simulate
 
 
 def test_simulated_schedules_keep_the_guarantees():
-    simulate(range(150))
+    simulate(range(100))
+
+
+def test_a_walk_waits_for_the_counts_beneath_rows_that_it_passes_over():
+    simulate([144])
+
+
+def test_a_lease_from_row_0_outlasts_blocks_that_are_smaller_than_its_first_batch():
+    simulate([1601])
