@@ -311,7 +311,8 @@ def test_an_abandoned_job_is_collected_and_its_memory_freed(cluster):
     cluster.until(lambda status: not status.jobs and status.workers[0].stored_bytes == 0)
 
 
-def test_closing_an_iterator_stops_a_stuck_function(cluster, tmp_path):
+def test_closing_an_iterator_stops_a_stuck_function(cluster, tmp_path, monkeypatch):
+    monkeypatch.setattr("dataset_core.order.cutting.Cost.block_rows", lambda *_: 4)  # the first ends before row 8
     os.mkfifo(fifo := tmp_path / "fifo")
     cluster.worker(1)
     dataset = cluster.read(dc.range(1000).map(lambda row: (row["id"] == 8 and fifo.read_bytes()) or row))

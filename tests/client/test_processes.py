@@ -64,7 +64,7 @@ print(next(rows))
 STUCK = """
 import sys, threading, dataset_client as dc
 def stall(row):
-    if row["id"] == 100:
+    if row["id"] == 420:  # beyond the first block, whatever its size
         print("stuck", flush=True)
         threading.Event().wait()
     return row
