@@ -166,30 +166,3 @@ class SplitReader:
             if len(batch) > behind:
                 yield batch.slice(behind)
             behind = max(0, behind - len(batch))
-
-
-class SpreadReader:
-    """Some blocks that each have rows from all over a split, got in one pass and held until their turns."""
-
-    def __init__(self, reader: SplitReader, blocks: dict[int, NDArray[np.int64]]) -> None:
-        """`blocks` has the sorted rows of each, by the `start` that it will be asked for with."""
-        self._parts: dict[int, list[pa.RecordBatch]] = {start: [] for start in blocks}
-        self.row, self._failed = min(blocks), None
-        rows, step = np.concatenate(list(blocks.values())), max(map(len, blocks.values()))
-        edges = [*range(rows.min(), rows.max() + 1, step), int(rows.max()) + 1]  # only a block of others is held
-        pieces = [np.split((some - edges[0]) % step, some.searchsorted(edges[1:-1])) for some in blocks.values()]
-        with contextlib.closing(reader):
-            for start, stop, *wanted in zip(edges[:-1], edges[1:], *pieces, strict=True):
-                if (read := reader.read(start, stop)).failure:
-                    self._failed = Read(read.batch.slice(0, 0), last=False, failure=read.failure)
-                    break
-                for parts, some in zip(self._parts.values(), wanted, strict=True):
-                    parts.append(picks.take(read.batch, some))
-
-    def read(self, start: int, stop: int) -> Read:
-        wanted, self.row = self._parts[start], stop
-        self._parts = {at: parts for at, parts in self._parts.items() if at > start}
-        return self._failed or Read(pa.concat_batches(wanted), last=False)
-
-    def close(self) -> None:
-        self._parts = {}
