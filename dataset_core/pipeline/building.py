@@ -23,7 +23,7 @@ from dataset_core.stages.builtin import HashFilter, Select, Shuffle
 from dataset_core.stages.filling import FillNull
 from dataset_core.stages.functions import Filter, FlatMap, Map, MapBatches, is_class
 from dataset_core.stages.images import CHANNELS, DecodeImage, Framing
-from dataset_core.stages.packing import METHODS, Pack
+from dataset_core.stages.packing import METHODS, OVERFLOWS, Pack
 from dataset_core.stages.sequences import Padding, checked_padding
 from dataset_core.stages.steps import MapStep
 
@@ -113,18 +113,26 @@ class Pipeline:
         length: int,
         columns: str | Iterable[str] | None = None,
         *,
-        method: str = "join",
+        method: str | None = None,
         pad: Padding = 0,
         segments: bool = True,
+        overflow: str = "split",
+        keep: str | Iterable[str] = (),
     ) -> "Pipeline":
         """Packs lists of tokens into rows of `length`, with `segment_ids` (0 for padding) and `positions`.
 
-        "join" lays documents end to end and cuts; "best_fit" cuts only those that are longer than a row. Every
-        token is kept. `columns` are packed alike, and any others dropped; by default all are packed.
+        "join" lays documents end to end; "best_fit" fits them together, and cuts only those that are longer than a
+        row. With `overflow` "truncate", "drop" or "error" for those, no document is split, and "best_fit" is the
+        default. `columns` are packed alike, by default all. A column in `keep` becomes a list with its value for each
+        of the row's documents. Any others are dropped.
         """
-        names = None if columns is None else _columns(columns)
-        length, method = checks.integer("length", length, 1), checks.choice("method", method, METHODS)
-        return self._then(Pack(length, names, method, checked_padding(pad), bool(segments)))
+        names, kept = None if columns is None else _columns(columns), checks.names("keep", keep)
+        if both := set(names or ()) & set(kept):
+            raise ValueError(f"{min(both)!r} is in both columns and keep; a column is either packed or kept")
+        length, overflow = checks.integer("length", length, 1), checks.choice("overflow", overflow, OVERFLOWS)
+        method = ("join" if overflow == "split" else "best_fit") if method is None else method
+        method = checks.choice("method", method, METHODS)
+        return self._then(Pack(length, names, method, checked_padding(pad), bool(segments), overflow, kept))
 
     def bucket_by_length(
         self, columns: str | Iterable[str], lengths: Iterable[int], *, pad: Padding = 0, truncate: bool = False

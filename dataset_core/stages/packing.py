@@ -1,6 +1,6 @@
 """`pack`: documents of any length into sequences of one length.
 
-Both methods cut documents into pieces and say which sequence each piece goes to. One routine lays them out.
+Each method cuts documents into pieces and says which sequence each piece goes to. One routine lays them out.
 """
 
 import bisect
@@ -11,11 +11,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dataset_core.arrays import nested, picks
 from dataset_core.errors import SchemaError
 from dataset_core.stages import sequences
 from dataset_core.stages.base import Stage, StageRun
 
 ADDED_COLUMNS = ("segment_ids", "positions")
+OVERFLOWS = ("split", "truncate", "drop", "error")
 Ints = NDArray[np.int64]
 
 
@@ -31,6 +33,16 @@ def join(lengths: Ints, length: int) -> Pieces:
     ends = lengths.cumsum()
     edges = np.union1d(ends, np.arange(0, ends[-1], length))
     return Pieces(edges[:-1], np.diff(edges), edges[:-1] // length)
+
+
+def join_whole(lengths: Ints, length: int) -> Pieces:
+    """In the order given. A document that does not fit in what is left of a sequence begins the next."""
+    sizes = lengths[lengths > 0]
+    ends = sizes.cumsum()
+    following, firsts = ends.searchsorted(ends - sizes + length, side="right").tolist(), [0]
+    while firsts[-1] < len(sizes):  # each sequence begins where the last one ended
+        firsts.append(following[firsts[-1]])
+    return Pieces(ends - sizes, sizes, np.repeat(np.arange(len(firsts) - 1), np.diff(firsts)))
 
 
 def best_fit(lengths: Ints, length: int) -> Pieces:
@@ -69,46 +81,60 @@ class Pack(Stage):
     method: str
     pad: sequences.Padding
     segments: bool
+    overflow: str = "split"
+    keep: tuple[str, ...] = ()
 
     @property
     def structure(self) -> str:
-        return f"pack({self.length}, {self.columns}, {self.method}, pad={self.pad}, segments={self.segments})"
+        """Without `keep`, which changes no row's place."""
+        rule = "" if self.overflow == "split" else f", overflow={self.overflow}"
+        return f"pack({self.length}, {self.columns}, {self.method}, pad={self.pad}, segments={self.segments}{rule})"
 
     @property
     def label(self) -> str:
         return f"pack({self.length})"
 
     def expansion(self, before: pa.RecordBatch, after: pa.RecordBatch) -> float:
-        return float(sequences.lengths_of(before[after.schema.names[0]]).mean()) / self.length
+        lengths = sequences.lengths_of(before[after.schema.names[0]])
+        return float((lengths if self.overflow == "split" else np.minimum(lengths, self.length)).mean()) / self.length
 
     def output_schema(self, schema: pa.Schema) -> pa.Schema:
-        fields = [self.column(schema, name) for name in self.columns or schema.names]
-        advice = "" if self.columns else " Name the columns to pack with columns=; the others are dropped."
+        fields = [self.column(schema, name) for name in self._packed(schema)]
+        if not fields:
+            raise SchemaError(f"{self.label}: keep= names every column, which leaves none to pack")
+        advice = "" if self.columns else " Name the columns to pack with columns=, or this one in keep=."
         sequences.check_sequences(self.label, fields, self.pad, advice)
         kinds = {field.name: field.type.value_type for field in fields}
+        kept = [(name, pa.list_(self.column(schema, name).type)) for name in self.keep]
         if self.segments:
-            if taken := kinds.keys() & set(ADDED_COLUMNS):
+            if taken := {*kinds, *self.keep} & set(ADDED_COLUMNS):
                 raise SchemaError(f"{self.label} adds the column {min(taken)!r}. Rename yours, or pass segments=False.")
             kinds |= dict.fromkeys(ADDED_COLUMNS, pa.int32())
-        return pa.schema((name, pa.list_(kind, self.length)) for name, kind in kinds.items())
+        return pa.schema([*((name, pa.list_(kind, self.length)) for name, kind in kinds.items()), *kept])
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
         schema = run.schema or self.output_schema(batch.schema)
-        names = self.columns or batch.schema.names
-        lengths = self._lengths(batch, names)
-        run.block.note(lengths)
+        names = self._packed(batch.schema)
+        given = self._lengths(batch, names)
+        run.block.note(given)
+        if self.overflow == "error" and not self._reject_long(given, names[0], run):
+            return None
+        lengths = self._fitted(given)
         # Part of a group is packed otherwise than all of it, so a resume after the repair would lose tokens.
         if not lengths.any() or (run.schema and not run.whole):
             return None
-        starts, sizes, rows = METHODS[self.method](lengths, self.length)
+        method = join_whole if self.method == "join" and self.overflow != "split" else METHODS[self.method]
+        starts, sizes, rows = method(lengths, self.length)
+        documents = lengths.cumsum().searchsorted(starts, side="right")
+        starts = starts + (given - lengths).cumsum()[documents] - (given - lengths)[documents]  # past what is left out
         ends = np.flatnonzero(np.diff(rows, append=-1)) + 1  # of each row's pieces
         firsts = np.append(0, ends[:-1])
         gaps = self.length - np.add.reduceat(sizes, firsts)
         # Padding is one more piece in each row, cut from a run of it that follows the documents.
         spans, total = np.insert(sizes, ends, gaps), len(ends) * self.length
         places: slice | Ints = slice(total)
-        if self.method != "join":
-            places = np.repeat(np.insert(starts, ends, lengths.sum()) - (spans.cumsum() - spans), spans)
+        if method is not join:
+            places = np.repeat(np.insert(starts, ends, given.sum()) - (spans.cumsum() - spans), spans)
             places += np.arange(total)
         columns = []
         for name in names:
@@ -122,7 +148,27 @@ class Pack(Stage):
             positions *= segment_ids != 0
             columns += [segment_ids, positions]
         arrays = [pa.FixedSizeListArray.from_arrays(pa.array(column), self.length) for column in columns]
+        for kept in picks.take(batch.select(self.keep), documents).columns:
+            arrays.append(nested.make_lists(pa.list_(kept.type), np.append(0, ends), kept))
         return pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+    def _packed(self, schema: pa.Schema) -> tuple[str, ...]:
+        return self.columns or tuple(name for name in schema.names if name not in self.keep)
+
+    def _fitted(self, lengths: Ints) -> Ints:
+        """How many tokens of each document are packed."""
+        if self.overflow == "split":
+            return lengths
+        return np.where(lengths > self.length, self.length if self.overflow == "truncate" else 0, lengths)
+
+    def _reject_long(self, lengths: Ints, name: str, run: StageRun) -> bool:
+        """Whether the block goes on without them."""
+        advice = 'Pack longer rows, or pass overflow="truncate", "drop" or "split".'
+        for row in np.flatnonzero(lengths > self.length).tolist():
+            text = f"{self.label}: {run.block.where(row)} has {lengths[row]} values in {name!r}. {advice}"
+            if not run.block.reject(SchemaError(text), row):
+                return False
+        return True
 
     def _lengths(self, batch: pa.RecordBatch, names: tuple[str, ...]) -> Ints:
         lengths = sequences.lengths_of(batch[names[0]])

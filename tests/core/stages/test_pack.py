@@ -103,3 +103,51 @@ def test_a_failed_block_gives_no_sequence_that_its_repair_would_change():
 def test_refusals(columns, options, message):
     with pytest.raises(ValueError, match=message):
         list(dc.from_arrow(pa.table(columns)).pack(4, **options))
+
+
+def segments(batch):
+    """The tokens of each segment of each row."""
+    return [
+        [[token for token, its in zip(tokens, numbers, strict=True) if its == n] for n in range(1, max(numbers) + 1)]
+        for tokens, numbers in zip(batch["tokens"], batch["segment_ids"], strict=True)
+    ]
+
+
+@METHODS
+@pytest.mark.parametrize("overflow", ["truncate", "drop", "error"])
+def test_no_document_is_split_under_another_overflow(method, overflow):
+    table = documents(np.random.default_rng(0).integers(0, 24, 300))
+    packed = whole(dc.from_arrow(table).skip_errors(300).pack(16, method=method, overflow=overflow, keep="id"))
+    found = [pair for row in zip(packed["id"], segments(packed), strict=True) for pair in zip(*row, strict=True)]
+    given = enumerate(table["tokens"].to_pylist())
+    expected = [(i, tokens[:16]) for i, tokens in given if tokens and (len(tokens) <= 16 or overflow == "truncate")]
+    assert (found if method == "join" else sorted(found)) == expected
+
+
+def test_whole_documents_are_fitted_unless_they_are_to_be_joined():
+    rows = dc.from_arrow(documents([3, 3, 1, 1]))
+    assert segments(whole(rows.pack(4, "tokens", overflow="drop"))) == [[[1, 2, 3], [7]], [[4, 5, 6], [8]]]
+    joined = rows.pack(4, "tokens", overflow="drop", method="join")
+    assert segments(whole(joined)) == [[[1, 2, 3]], [[4, 5, 6], [7]], [[8]]]
+
+
+def test_a_document_that_overflows_is_named(service, tmp_path):
+    pq.write_table(documents([2] * 70 + [9, 2]), tmp_path / "chats.parquet")
+    pipeline = dc.read_parquet(tmp_path).shuffle().map(same).pack(8, "tokens", overflow="error")
+    message = r"row 70 of .*chats.parquet.* has 9 values in 'tokens'"
+    with pytest.raises(dc.SchemaError, match=message), dc.distribute(pipeline, service) as dataset:
+        list(dataset)
+
+
+@METHODS
+def test_keep_names_the_document_of_each_segment_and_changes_no_row(method, service):
+    table = documents(np.random.default_rng(0).integers(0, 40, 90))
+    rows = dc.from_arrow(table.append_column("name", pa.array([f"d{i}" for i in range(90)]))).shuffle(1)
+    kept = rows.pack(32, "tokens", method=method, keep=["id", "name"])
+    with dc.distribute(kept.batch(100, "pad"), service) as dataset:
+        (batch,) = dataset
+    batch = {name: column[batch["_valid"]].tolist() for name, column in batch.items()}
+    assert batch["tokens"] == whole(rows.pack(32, "tokens", method=method))["tokens"]
+    for numbers, names, pieces in zip(batch["id"], batch["name"], segments(batch), strict=True):
+        assert list(names) == [f"d{i}" for i in numbers]
+        assert all(set(piece) <= set(table["tokens"][i].as_py()) for i, piece in zip(numbers, pieces, strict=True))
