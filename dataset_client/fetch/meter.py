@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from dataset_client.control.reader import Chunk
 from dataset_client.control.reading import Reading
+from dataset_core.errors import DataServiceError, to_failure
 from dataset_core.protos import service_pb2 as pb
 
 
@@ -23,6 +24,7 @@ class Meter:
         self._rows = self._bytes = 0  # with all of the latest chunk
         self._latest: Chunk | None = None
         self._latest_rows = self._latest_bytes = 0
+        self._failure: pb.Failure | None = None
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -42,6 +44,11 @@ class Meter:
             self._rows += self._latest_rows
             self._bytes += size
 
+    def failed(self, error: Exception) -> None:
+        """The trainer is about to get this error. Once the iterator is closed, none counts."""
+        if self._stopped == math.inf:
+            self._failure = to_failure(error if isinstance(error, DataServiceError) else DataServiceError(repr(error)))
+
     def stop(self) -> None:
         self._stopped = min(self._stopped, time.monotonic())
 
@@ -58,4 +65,5 @@ class Meter:
                 seconds=now - self._began,
                 epoch=self._epoch,
                 progress=min(1.0, position / self._length) if self._length else None,
+                failure=self._failure,
             )

@@ -84,6 +84,13 @@ class Prefetcher:
 
     def take(self) -> Iterator[Batch] | None:
         """The next chunk's batches, once the last one's are all delivered. None at the end."""
+        try:
+            return self._take()
+        except Exception as error:
+            self._meter.failed(error)
+            raise
+
+    def _take(self) -> Iterator[Batch] | None:
         ask_again = self._unconfirmed
         self._confirm()
         while not (slot := self._pop()).error and slot.chunk and not slot.chunk.steps:

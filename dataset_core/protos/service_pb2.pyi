@@ -101,6 +101,7 @@ class Dataset(google.protobuf.message.Message):
     FAILURE_FIELD_NUMBER: builtins.int
     SOURCES_FIELD_NUMBER: builtins.int
     OPENING_FIELD_NUMBER: builtins.int
+    SUMMARY_FIELD_NUMBER: builtins.int
     uid: builtins.str
     """new for each registration"""
     id: builtins.str
@@ -113,6 +114,8 @@ class Dataset(google.protobuf.message.Message):
     structure: builtins.str
     sources: builtins.str
     """a digest of their arguments"""
+    summary: builtins.str
+    """for people: its input as the user named it, and its functions"""
     @property
     def code(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """"<stage> <digest>" for each user function"""
@@ -139,9 +142,10 @@ class Dataset(google.protobuf.message.Message):
         failure: global___Failure | None = ...,
         sources: builtins.str = ...,
         opening: global___Open | None = ...,
+        summary: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["description", b"description", "failure", b"failure", "opening", b"opening"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "description", b"description", "failure", b"failure", "id", b"id", "opening", b"opening", "outline", b"outline", "plan", b"plan", "python_version", b"python_version", "sources", b"sources", "structure", b"structure", "uid", b"uid"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "description", b"description", "failure", b"failure", "id", b"id", "opening", b"opening", "outline", b"outline", "plan", b"plan", "python_version", b"python_version", "sources", b"sources", "structure", b"structure", "summary", b"summary", "uid", b"uid"]) -> None: ...
 
 global___Dataset = Dataset
 
@@ -205,6 +209,8 @@ class ScanInfo(google.protobuf.message.Message):
     SINGLE_READER_FIELD_NUMBER: builtins.int
     SPLIT_BYTES_FIELD_NUMBER: builtins.int
     CONTENTS_FIELD_NUMBER: builtins.int
+    FILES_FIELD_NUMBER: builtins.int
+    SPLIT_FIRST_ROWS_FIELD_NUMBER: builtins.int
     counted: builtins.bool
     row_bytes: builtins.float
     fingerprint: builtins.str
@@ -226,6 +232,14 @@ class ScanInfo(google.protobuf.message.Message):
     def split_bytes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """by the files' metadata; empty if it does not say"""
 
+    @property
+    def files(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """for people: the names that `split_files` numbers"""
+
+    @property
+    def split_first_rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """for people: where each split begins in its file, if `counted`"""
+
     def __init__(
         self,
         *,
@@ -239,9 +253,11 @@ class ScanInfo(google.protobuf.message.Message):
         single_reader: builtins.bool = ...,
         split_bytes: collections.abc.Iterable[builtins.int] | None = ...,
         contents: builtins.str = ...,
+        files: collections.abc.Iterable[builtins.str] | None = ...,
+        split_first_rows: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cut", b"cut"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["contents", b"contents", "counted", b"counted", "cut", b"cut", "fingerprint", b"fingerprint", "row_bytes", b"row_bytes", "single_reader", b"single_reader", "split_bytes", b"split_bytes", "split_files", b"split_files", "split_rows", b"split_rows", "summary", b"summary"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["contents", b"contents", "counted", b"counted", "cut", b"cut", "files", b"files", "fingerprint", b"fingerprint", "row_bytes", b"row_bytes", "single_reader", b"single_reader", "split_bytes", b"split_bytes", "split_files", b"split_files", "split_first_rows", b"split_first_rows", "split_rows", b"split_rows", "summary", b"summary"]) -> None: ...
 
 global___ScanInfo = ScanInfo
 
@@ -540,12 +556,32 @@ global___Start = Start
 class ReaderStats(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class InputsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___InputStats: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___InputStats | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ROWS_FIELD_NUMBER: builtins.int
     BYTES_FIELD_NUMBER: builtins.int
     WAIT_SECONDS_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     EPOCH_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
+    INPUTS_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
     rows: builtins.int
     bytes: builtins.int
     wait_seconds: builtins.float
@@ -553,6 +589,14 @@ class ReaderStats(google.protobuf.message.Message):
     epoch: builtins.int
     progress: builtins.float
     """through the epoch, from 0 to 1, if its length is known"""
+    @property
+    def inputs(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___InputStats]:
+        """the named inputs of a mix"""
+
+    @property
+    def failure(self) -> global___Failure:
+        """what the iterator raised"""
+
     def __init__(
         self,
         *,
@@ -562,12 +606,32 @@ class ReaderStats(google.protobuf.message.Message):
         seconds: builtins.float = ...,
         epoch: builtins.int = ...,
         progress: builtins.float | None = ...,
+        inputs: collections.abc.Mapping[builtins.str, global___InputStats] | None = ...,
+        failure: global___Failure | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_progress", b"_progress", "progress", b"progress"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_progress", b"_progress", "bytes", b"bytes", "epoch", b"epoch", "progress", b"progress", "rows", b"rows", "seconds", b"seconds", "wait_seconds", b"wait_seconds"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_progress", b"_progress", "failure", b"failure", "progress", b"progress"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_progress", b"_progress", "bytes", b"bytes", "epoch", b"epoch", "failure", b"failure", "inputs", b"inputs", "progress", b"progress", "rows", b"rows", "seconds", b"seconds", "wait_seconds", b"wait_seconds"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_progress", b"_progress"]) -> typing.Literal["progress"] | None: ...
 
 global___ReaderStats = ReaderStats
+
+@typing.final
+class InputStats(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    PASSES_FIELD_NUMBER: builtins.int
+    rows: builtins.int
+    passes: builtins.float
+    def __init__(
+        self,
+        *,
+        rows: builtins.int = ...,
+        passes: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["passes", b"passes", "rows", b"rows"]) -> None: ...
+
+global___InputStats = InputStats
 
 @typing.final
 class Anchor(google.protobuf.message.Message):
@@ -1379,6 +1443,13 @@ class Status(google.protobuf.message.Message):
     WORKERS_FIELD_NUMBER: builtins.int
     SUMMARY_FIELD_NUMBER: builtins.int
     PROBLEMS_FIELD_NUMBER: builtins.int
+    SKIPS_FIELD_NUMBER: builtins.int
+    STARTING_JOBS_FIELD_NUMBER: builtins.int
+    ENDED_JOBS_FIELD_NUMBER: builtins.int
+    LEFT_WORKERS_FIELD_NUMBER: builtins.int
+    HTTP_PORT_FIELD_NUMBER: builtins.int
+    http_port: builtins.int
+    """0 if there is no dashboard"""
     @property
     def datasets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -1391,6 +1462,22 @@ class Status(google.protobuf.message.Message):
     def problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Problem]:
         """the latest, oldest first"""
 
+    @property
+    def skips(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Problem]:
+        """likewise, of records that were skipped"""
+
+    @property
+    def starting_jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___JobStatus]:
+        """datasets that are yet to be described"""
+
+    @property
+    def ended_jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___JobStatus]:
+        """the latest, oldest first"""
+
+    @property
+    def left_workers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WorkerStatus]:
+        """likewise"""
+
     def __init__(
         self,
         *,
@@ -1399,9 +1486,14 @@ class Status(google.protobuf.message.Message):
         workers: collections.abc.Iterable[global___WorkerStatus] | None = ...,
         summary: global___Summary | None = ...,
         problems: collections.abc.Iterable[global___Problem] | None = ...,
+        skips: collections.abc.Iterable[global___Problem] | None = ...,
+        starting_jobs: collections.abc.Iterable[global___JobStatus] | None = ...,
+        ended_jobs: collections.abc.Iterable[global___JobStatus] | None = ...,
+        left_workers: collections.abc.Iterable[global___WorkerStatus] | None = ...,
+        http_port: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["summary", b"summary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["datasets", b"datasets", "jobs", b"jobs", "problems", b"problems", "summary", b"summary", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["datasets", b"datasets", "ended_jobs", b"ended_jobs", "http_port", b"http_port", "jobs", b"jobs", "left_workers", b"left_workers", "problems", b"problems", "skips", b"skips", "starting_jobs", b"starting_jobs", "summary", b"summary", "workers", b"workers"]) -> None: ...
 
 global___Status = Status
 
@@ -1433,6 +1525,9 @@ class Summary(google.protobuf.message.Message):
     STORE_FILL_FIELD_NUMBER: builtins.int
     RATES_FIELD_NUMBER: builtins.int
     DELIVERED_FIELD_NUMBER: builtins.int
+    ALERT_FIELD_NUMBER: builtins.int
+    FAILED_JOBS_FIELD_NUMBER: builtins.int
+    LOST_WORKERS_FIELD_NUMBER: builtins.int
     verdict: builtins.str
     workers: builtins.int
     """that take work"""
@@ -1441,6 +1536,11 @@ class Summary(google.protobuf.message.Message):
     """share of the executors, lately"""
     store_fill: builtins.float
     """share of all stores"""
+    alert: builtins.str
+    """a failure or a loss of late"""
+    failed_jobs: builtins.int
+    """since the dispatcher started"""
+    lost_workers: builtins.int
     @property
     def rates(self) -> global___Rates: ...
     @property
@@ -1457,11 +1557,36 @@ class Summary(google.protobuf.message.Message):
         store_fill: builtins.float = ...,
         rates: global___Rates | None = ...,
         delivered: global___ReaderStats | None = ...,
+        alert: builtins.str = ...,
+        failed_jobs: builtins.int = ...,
+        lost_workers: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["delivered", b"delivered", "rates", b"rates"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["busy", b"busy", "delivered", b"delivered", "rates", b"rates", "recommended_workers", b"recommended_workers", "store_fill", b"store_fill", "verdict", b"verdict", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["alert", b"alert", "busy", b"busy", "delivered", b"delivered", "failed_jobs", b"failed_jobs", "lost_workers", b"lost_workers", "rates", b"rates", "recommended_workers", b"recommended_workers", "store_fill", b"store_fill", "verdict", b"verdict", "workers", b"workers"]) -> None: ...
 
 global___Summary = Summary
+
+@typing.final
+class Event(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REASON_FIELD_NUMBER: builtins.int
+    SECONDS_AGO_FIELD_NUMBER: builtins.int
+    FAULT_FIELD_NUMBER: builtins.int
+    reason: builtins.str
+    seconds_ago: builtins.float
+    fault: builtins.bool
+    """nobody asked for it"""
+    def __init__(
+        self,
+        *,
+        reason: builtins.str = ...,
+        seconds_ago: builtins.float = ...,
+        fault: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fault", b"fault", "reason", b"reason", "seconds_ago", b"seconds_ago"]) -> None: ...
+
+global___Event = Event
 
 @typing.final
 class Rates(google.protobuf.message.Message):
@@ -1513,11 +1638,13 @@ class Diagnosis(google.protobuf.message.Message):
     STAGE_SHARES_FIELD_NUMBER: builtins.int
     NEEDED_EXECUTORS_FIELD_NUMBER: builtins.int
     RATES_FIELD_NUMBER: builtins.int
+    WAITING_FOR_FIELD_NUMBER: builtins.int
     bound: builtins.str
-    """idle, measuring, input, delivery or trainer"""
+    """idle, waiting, measuring, input, delivery or trainer"""
     verdict: builtins.str
     slowest_stage: builtins.str
     needed_executors: builtins.float
+    waiting_for: builtins.str
     @property
     def stage_shares(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """of the executors' time on this job"""
@@ -1533,9 +1660,10 @@ class Diagnosis(google.protobuf.message.Message):
         stage_shares: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
         needed_executors: builtins.float = ...,
         rates: global___Rates | None = ...,
+        waiting_for: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["rates", b"rates"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bound", b"bound", "needed_executors", b"needed_executors", "rates", b"rates", "slowest_stage", b"slowest_stage", "stage_shares", b"stage_shares", "verdict", b"verdict"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bound", b"bound", "needed_executors", b"needed_executors", "rates", b"rates", "slowest_stage", b"slowest_stage", "stage_shares", b"stage_shares", "verdict", b"verdict", "waiting_for", b"waiting_for"]) -> None: ...
 
 global___Diagnosis = Diagnosis
 
@@ -1583,6 +1711,24 @@ class JobStatus(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class WorkEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___Work: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___Work | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     UID_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
@@ -1598,6 +1744,10 @@ class JobStatus(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     DELIVERED_FIELD_NUMBER: builtins.int
     DIAGNOSIS_FIELD_NUMBER: builtins.int
+    WORK_FIELD_NUMBER: builtins.int
+    BARRED_FIELD_NUMBER: builtins.int
+    FAILURE_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
     uid: builtins.str
     name: builtins.str
     clients: builtins.int
@@ -1620,6 +1770,18 @@ class JobStatus(google.protobuf.message.Message):
 
     @property
     def diagnosis(self) -> global___Diagnosis: ...
+    @property
+    def work(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Work]:
+        """by node of the outline"""
+
+    @property
+    def barred(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Problem]:
+        """the workers that are kept from it, and how it failed there"""
+
+    @property
+    def failure(self) -> global___Event: ...
+    @property
+    def end(self) -> global___Event: ...
     def __init__(
         self,
         *,
@@ -1638,11 +1800,38 @@ class JobStatus(google.protobuf.message.Message):
         source: builtins.str = ...,
         delivered: global___ReaderStats | None = ...,
         diagnosis: global___Diagnosis | None = ...,
+        work: collections.abc.Mapping[builtins.int, global___Work] | None = ...,
+        barred: collections.abc.Iterable[global___Problem] | None = ...,
+        failure: global___Event | None = ...,
+        end: global___Event | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["delivered", b"delivered", "diagnosis", b"diagnosis", "settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "bytes", b"bytes", "clients", b"clients", "delivered", b"delivered", "diagnosis", b"diagnosis", "name", b"name", "readers", b"readers", "recomputed", b"recomputed", "refreshes", b"refreshes", "rows", b"rows", "settings", b"settings", "skipped", b"skipped", "source", b"source", "stage_seconds", b"stage_seconds", "uid", b"uid"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["delivered", b"delivered", "diagnosis", b"diagnosis", "end", b"end", "failure", b"failure", "settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["barred", b"barred", "blocks", b"blocks", "bytes", b"bytes", "clients", b"clients", "delivered", b"delivered", "diagnosis", b"diagnosis", "end", b"end", "failure", b"failure", "name", b"name", "readers", b"readers", "recomputed", b"recomputed", "refreshes", b"refreshes", "rows", b"rows", "settings", b"settings", "skipped", b"skipped", "source", b"source", "stage_seconds", b"stage_seconds", "uid", b"uid", "work", b"work"]) -> None: ...
 
 global___JobStatus = JobStatus
+
+@typing.final
+class Work(google.protobuf.message.Message):
+    """The blocks of one level. Those that were computed again add only their seconds."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SECONDS_FIELD_NUMBER: builtins.int
+    INPUT_ROWS_FIELD_NUMBER: builtins.int
+    ROWS_FIELD_NUMBER: builtins.int
+    seconds: builtins.float
+    input_rows: builtins.int
+    rows: builtins.int
+    def __init__(
+        self,
+        *,
+        seconds: builtins.float = ...,
+        input_rows: builtins.int = ...,
+        rows: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["input_rows", b"input_rows", "rows", b"rows", "seconds", b"seconds"]) -> None: ...
+
+global___Work = Work
 
 @typing.final
 class WorkerStatus(google.protobuf.message.Message):
@@ -1654,6 +1843,7 @@ class WorkerStatus(google.protobuf.message.Message):
     DRAINING_FIELD_NUMBER: builtins.int
     BUSY_FIELD_NUMBER: builtins.int
     LONGEST_SILENCE_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
     stored_bytes: builtins.int
     running: builtins.int
     draining: builtins.bool
@@ -1663,6 +1853,8 @@ class WorkerStatus(google.protobuf.message.Message):
     """in seconds, between two of its messages as the dispatcher heard them"""
     @property
     def info(self) -> global___WorkerInfo: ...
+    @property
+    def end(self) -> global___Event: ...
     def __init__(
         self,
         *,
@@ -1672,8 +1864,9 @@ class WorkerStatus(google.protobuf.message.Message):
         draining: builtins.bool = ...,
         busy: builtins.float = ...,
         longest_silence: builtins.float = ...,
+        end: global___Event | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["info", b"info"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["busy", b"busy", "draining", b"draining", "info", b"info", "longest_silence", b"longest_silence", "running", b"running", "stored_bytes", b"stored_bytes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["end", b"end", "info", b"info"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["busy", b"busy", "draining", b"draining", "end", b"end", "info", b"info", "longest_silence", b"longest_silence", "running", b"running", "stored_bytes", b"stored_bytes"]) -> None: ...
 
 global___WorkerStatus = WorkerStatus

@@ -225,9 +225,13 @@ class Ledger:
             self.costs[entry.id.node].add(outcome.input_rows, outcome, sum(report.seconds))
         for stage, seconds in zip(entry.node.labels, report.seconds, strict=False):
             totals.stage_seconds[stage] += seconds
+        work = totals.work[entry.id.node]
+        work.seconds += sum(report.seconds)
         if entry.outcome:
             totals.recomputed += 1
             return
+        work.input_rows += outcome.input_rows
+        work.rows += outcome.rows
         totals.blocks += 1
         totals.skipped += outcome.skipped
         if entry.id.node in self.stream.top_nodes:

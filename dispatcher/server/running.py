@@ -69,6 +69,7 @@ class DispatchServer:
 
                 web = WebServer(host, http_port, credentials, plaintext, self._service.overview)
                 stack.callback(web.close)
+                self._service.http_port = web.port
                 self.url = f"{'https' if tls else 'http'}://{addresses.join(local, web.port)}"
             self._resources = stack.pop_all()
         self.port = server.port

@@ -28,6 +28,7 @@ class Service(DispatcherServicer):
     def __init__(self, state: State, journal: Journal | None, relay: Relayer) -> None:
         self._state, self._relay = state, relay
         self.monitor = Monitor(state)
+        self.http_port = 0
         self.engine = Engine(state, journal, self._tick)
         self._lock, self.event = self.engine.lock, self.engine.event
 
@@ -48,7 +49,9 @@ class Service(DispatcherServicer):
         }
 
     def _snapshot(self) -> pb.Status:
-        return status.snapshot(self._state, self.monitor)
+        snapshot = status.snapshot(self._state, self.monitor)
+        snapshot.http_port = self.http_port
+        return snapshot
 
     def _tick(self) -> None:
         self.monitor.tick()

@@ -28,6 +28,7 @@ from dispatcher.scheduling.scheduler import Scheduler
 from dispatcher.scheduling.timing import block_seconds
 from dispatcher.state.gathering import Gatherings
 from dispatcher.state.jobs import Client, Job, Place
+from dispatcher.state.witness import Witness
 
 WORKER_TIMEOUT_SECONDS = 8.0
 RECONNECT_SECONDS = 2.0  # a client whose connection broke keeps its place this long
@@ -46,6 +47,7 @@ class State:
     ) -> None:
         self.now = 0.0
         self.outbox = Outbox()
+        self.witness = Witness()
         self.cluster = Cluster(first_ticket)
         self.datasets = Datasets(self.outbox)
         self.gatherings = Gatherings()
@@ -136,6 +138,7 @@ class State:
         if (worker := self.cluster.workers.pop(worker_id, None)) is None:
             return
         _log.info("Worker %s left: %s", worker.info.address, why)
+        self.witness.worker_left(worker, why)
         self.cluster.retire(worker)
         worker.alive = False
         for attempt in [attempt for slot in worker.slots for attempt in slot.queue]:
@@ -157,6 +160,8 @@ class State:
                 self.datasets.settle(subject, report.description, self.now)
             elif failure := self._failure(subject, report, worker):
                 self.datasets.settle(subject, failure, self.now)
+            if subject.record.HasField("failure"):
+                self.witness.dataset_failed(subject)
         elif attempt in subject.attempts:  # else it was dropped, and the worker has been told
             subject.attempts.remove(attempt)
             if report.HasField("outcome"):
@@ -285,6 +290,7 @@ class State:
         if job.clients:
             job.answer_waiting()
         else:
+            self.witness.job_ended(job, lost=client.absent_until is not None)
             del self.jobs[job.name or job.uid]
             if undelivered := job.close():
                 _log.warning("Job %r ended with up to %d rows handed back and undelivered", job.name, undelivered)
