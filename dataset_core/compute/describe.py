@@ -22,6 +22,7 @@ from dataset_core.compute.sizes import Measures, SourceSizes
 from dataset_core.errors import DataServiceError, LimitError, SchemaError, SourceError
 from dataset_core.order.blocks import Spans
 from dataset_core.order.outline import Node, Outline
+from dataset_core.plan import names
 from dataset_core.plan.levels import outline_of, topped
 from dataset_core.plan.plan import Plan
 from dataset_core.protos import service_pb2 as pb
@@ -121,7 +122,7 @@ class Describer:
         own = self.measures.get(node.number) or Measures(work_bytes=self.measures[len(self.measures) - 1].row_bytes)
         reads = node if node.op == "scan" or node.inputs[0].stored else node.inputs[0]
         first = self._sources[reads.count or 0].name if reads.op == "scan" else "gather"
-        labels = [first, *(self._stages[number].label for number in node.stages), "store"]
+        labels = [first, *map(names.of_stages(self._stages).__getitem__, node.stages), "store"]
         size = own.work_bytes * (sizes.DRAW_ROWS if node.op == "passes" else 1)
         return replace(node, row_bytes=size, row_seconds=own.seconds, labels=tuple(labels))
 
@@ -154,8 +155,8 @@ class Describer:
         check_row_size(0 if node.wrapped else measures.row_bytes, "the first rows")
         for number, made in zip(node.stages, trial.learned, strict=True):
             if isinstance(stage := self._stages[number], packing.Pack) and made:
-                names = set(made.names) - set(packing.ADDED_COLUMNS if stage.segments else ())
-                self._pads = {name: sequences.pad_of(stage.pad, name) for name in names} | self._pads
+                padded = set(made.names) - set(packing.ADDED_COLUMNS if stage.segments else ())
+                self._pads = {name: sequences.pad_of(stage.pad, name) for name in padded} | self._pads
         return trial.schema, trial.samples()
 
     def _steps(self, samples: Iterator[Sample], outline: Outline) -> Iterator[Sample]:
@@ -173,6 +174,8 @@ class Describer:
             split_rows=[split.rows for split in listing.splits],
             split_files=[files.get(split.file, 0) for split in listing.splits if files],
             split_bytes=[split.size for split in listing.splits if sized],
+            files=map(names.printable, files),
+            split_first_rows=[split.first_row for split in listing.splits if files and source.counted],
             counted=source.counted,
             fingerprint=listing.fingerprint,
             contents=listing.contents,
