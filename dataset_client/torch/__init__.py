@@ -1,4 +1,7 @@
-"""Feeding PyTorch, on one rank or many. See docs/pytorch.md; Lightning's callback is in `.lightning`."""
+"""Feeding PyTorch, on one rank or many. See docs/pytorch.md.
+
+The modules `.accelerate`, `.lightning` and `.transformers` each need the library of their name.
+"""
 
 try:
     import torch  # noqa: F401

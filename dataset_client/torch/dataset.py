@@ -14,6 +14,7 @@ from dataset_client.dataset import DataServiceDataset
 from dataset_client.feeds.feed import PREFETCH, Feed, FeedIterator, Source, check_source, open_dataset
 from dataset_client.torch.ranks import program_name, rank_and_size
 from dataset_client.torch.tensors import ToTensors
+from dataset_client.wrappers import refuse_other_loaders
 from dataset_core import checks
 from dataset_core.errors import ConflictError, DataServiceError
 
@@ -70,6 +71,7 @@ class IterableDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         return self._open().dataset
 
     def __iter__(self) -> FeedIterator[dict[str, Any]]:
+        refuse_other_loaders()
         return iter(self._open())
 
     def __len__(self) -> int:

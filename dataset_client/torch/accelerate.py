@@ -1,0 +1,136 @@
+"""Feeding a loop that is written with Hugging Face's Accelerate. See docs/hugging-face.md."""
+
+from collections.abc import Generator, Mapping
+from typing import Any, Self
+
+import torch
+from accelerate import Accelerator
+from accelerate.data_loader import DataLoaderStateMixin
+from accelerate.utils import send_to_device
+
+from dataset_client.feeds.feed import FeedIterator, Source
+from dataset_client.torch.dataset import IterableDataset
+from dataset_client.torch.ranks import local_cluster
+from dataset_core.compute.batches import VALID
+from dataset_core.errors import ConflictError
+from dataset_core.pipeline.building import Pipeline
+from dataset_core.pipeline.hints import HUGGING_FACE
+
+
+class Loader(DataLoaderStateMixin):  # type: ignore[misc]
+    """Stands in for a prepared DataLoader: this rank's batches, on its device. Every rank makes one.
+
+    `accumulate` and `gather_for_metrics` see the epoch's end and its filler rows, and `save_state` and
+    `load_state` keep its position. `prepare` leaves it as it is.
+
+    Args:
+        accelerator: The program's.
+        source: A pipeline, which the ranks divide; or a dataset that is this rank's share already.
+        resumable: Whether to register it for `save_state`. Turn it off for evaluation.
+        **options: With a pipeline, those of `IterableDataset`.
+    """
+
+    def __init__(
+        self, accelerator: Accelerator, source: Source | IterableDataset, *, resumable: bool = True, **options: Any
+    ) -> None:
+        if not isinstance(accelerator, Accelerator):
+            raise TypeError(f"expected an Accelerator first, then the pipeline, got {type(accelerator).__name__}")
+        self._accelerator, self.gradient_state = accelerator, accelerator.gradient_state
+        self.dataset = share_of(source, accelerator, **options)
+        self._owned = self.dataset is not source
+        self.dataset.require_confirmation()
+        if resumable:
+            accelerator.register_for_checkpointing(self)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of its position. An epoch's last batch moves it on."""
+        return int(self.state_dict()["epoch"])
+
+    def __iter__(self) -> Generator[dict[str, Any], None, None]:
+        return self._epoch(iter(self.dataset))
+
+    def __len__(self) -> int:
+        """The number of batches that this rank gets in a whole epoch. TypeError if it is not known."""
+        return len(self.dataset)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the last batch that the loop took. It is the same on all ranks."""
+        return self.dataset.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.dataset.load_state_dict(state)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next iterator read this epoch from its start, unless a loaded state lies within it."""
+        self.dataset.set_epoch(epoch)
+
+    def close(self) -> None:
+        """Closes the dataset, unless that was passed in."""
+        if self._owned:
+            self.dataset.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def drop_last(self) -> bool:
+        """`skip_first_batches` asks for it, to copy a DataLoader."""
+        raise ConflictError(f"a Loader is no DataLoader, and load_state restores its position. {HUGGING_FACE}")
+
+    def _epoch(self, batches: FeedIterator[dict[str, Any]]) -> Generator[dict[str, Any], None, None]:
+        """Holds one batch back, since Accelerate must know of the last one before it is used."""
+        self.begin()
+        try:
+            following = next(batches, None)
+            while (batch := following) is not None:
+                following = next(batches, None)
+                self.dataset.confirm()
+                if following is None:
+                    self._finish(batch)
+                yield self._deliver(batch)
+        finally:
+            batches.close()
+            self.end()
+
+    def _deliver(self, batch: dict[str, Any]) -> Any:
+        return send_to_device(batch, self._accelerator.device)
+
+    def _finish(self, last: dict[str, Any]) -> None:
+        self.dataset.set_epoch(self.dataset.dataset.iteration_counter.value)
+        self.end_of_dataloader = True
+        if VALID in last:  # the ranks' batches lie end to end, so the fillers are last in what is gathered
+            real = torch.count_nonzero(last[VALID]).to(self._accelerator.device)
+            self.remainder = int(self._accelerator.reduce(real, "sum"))
+
+
+def share_of(
+    source: Source | IterableDataset, accelerator: Accelerator, model_ranks: int | None = None, **options: Any
+) -> IterableDataset:
+    """This rank's dataset. `model_ranks` neighbours hold one copy of the model, and so get the same batches."""
+    if model_ranks is None:
+        parallel = accelerator.parallelism_config
+        model_ranks = parallel.tp_size * parallel.cp_size if parallel else 1
+    index, count = accelerator.process_index // model_ranks, accelerator.num_processes // model_ranks
+    if isinstance(source, Pipeline):
+        if accelerator.num_processes > 1 and options.get("service") is None:
+            local_cluster()
+        share = {"consumer_index": index, "num_consumers": count}
+        return IterableDataset(source, **{"device": accelerator.device, **share, **options})
+    if not isinstance(source, IterableDataset):
+        source = IterableDataset(source, **options)
+    elif options:
+        raise TypeError(f"the options {list(options)} are for a pipeline. Pass them where the dataset is made.")
+    read = source.dataset
+    if (read.consumer_index or 0, read.num_consumers or 1) != (index, count):
+        raise ConflictError(
+            f"this rank is to read share {index} of {count}, but the dataset has consumer_index="
+            f"{read.consumer_index} and num_consumers={read.num_consumers}. Pass its pipeline instead."
+        )
+    return source
