@@ -20,6 +20,7 @@ from dataset_core.arrays.mapped import MappedArray
 from dataset_core.code_digest import OUR_PACKAGES, code_digest, global_names, is_own_file
 from dataset_core.errors import LimitError, ShippingError
 from dataset_core.plan import pickles
+from dataset_core.plan import names
 from dataset_core.plan.levels import outline_of
 from dataset_core.plan.plan import Plan, Written
 from dataset_core.protos import service_pb2 as pb
@@ -47,6 +48,7 @@ def pack(plan: Plan) -> pb.Dataset:
         plan=payload,
         outline=outline_of(plan).to_json(),
         structure=plan.structure,
+        summary=names.of_input(plan),
         code=[f"{stage.label} {code_digest(stage)}" for stage in stages],
         sources=hashlib.sha256(_dumps(Plan(Written("concat", sources)))).hexdigest(),
     )
