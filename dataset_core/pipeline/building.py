@@ -4,7 +4,7 @@ import functools
 import numbers
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import pyarrow as pa
 
@@ -13,6 +13,7 @@ from dataset_core.compute import local
 from dataset_core.compute.batches import BATCH_FORMATS, Batch
 from dataset_core.order.outline import Batching, Bucketing
 from dataset_core.order.windows import MOST_BUCKETS
+from dataset_core.pipeline.hints import NO_INDEX
 from dataset_core.plan.levels import outline_of
 from dataset_core.plan.plan import Plan, Written
 from dataset_core.seeds import derive
@@ -204,6 +205,15 @@ class Pipeline:
 
     def __iter__(self) -> Iterator[Batch]:
         return self.iterate()
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError(f"a pipeline cannot be indexed: {NO_INDEX}")
+
+    def __len__(self) -> int:
+        raise TypeError(f"a pipeline has no length, though distribute(pipeline) may: {NO_INDEX}")
+
+    def __bool__(self) -> bool:
+        return True
 
     @property
     def _endless(self) -> bool:
