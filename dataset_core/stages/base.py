@@ -53,6 +53,7 @@ class BlockRun:
     notes: dict[int, int] = field(default_factory=dict)  # a checksum for each group
     buckets: NDArray[np.uint8] | None = None
     held: Held = field(default_factory=Held)
+    epoch: int = 0
 
     def group_of(self, origin: int) -> int:
         return origin // self.group_rows if self.group_rows else 0
