@@ -163,6 +163,7 @@ class Description(google.protobuf.message.Message):
     OLD_OUTLINE_FIELD_NUMBER: builtins.int
     OLD_STRUCTURE_FIELD_NUMBER: builtins.int
     FILLER_FIELD_NUMBER: builtins.int
+    CATALOG_FIELD_NUMBER: builtins.int
     schema: builtins.bytes
     """Arrow IPC"""
     prepared: builtins.bytes
@@ -175,6 +176,8 @@ class Description(google.protobuf.message.Message):
     old_structure: builtins.str
     filler: builtins.bytes
     """Arrow IPC: the row that fills up the last step"""
+    catalog: builtins.bytes
+    """Arrow IPC: each input's calls and files, which checkpoints are held against"""
     @property
     def scans(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ScanInfo]: ...
     def __init__(
@@ -188,8 +191,9 @@ class Description(google.protobuf.message.Message):
         old_outline: builtins.str = ...,
         old_structure: builtins.str = ...,
         filler: builtins.bytes = ...,
+        catalog: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["filler", b"filler", "old_outline", b"old_outline", "old_structure", b"old_structure", "outline", b"outline", "prepared", b"prepared", "scans", b"scans", "schema", b"schema", "structure", b"structure"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["catalog", b"catalog", "filler", b"filler", "old_outline", b"old_outline", "old_structure", b"old_structure", "outline", b"outline", "prepared", b"prepared", "scans", b"scans", "schema", b"schema", "structure", b"structure"]) -> None: ...
 
 global___Description = Description
 
@@ -209,6 +213,8 @@ class ScanInfo(google.protobuf.message.Message):
     SINGLE_READER_FIELD_NUMBER: builtins.int
     SPLIT_BYTES_FIELD_NUMBER: builtins.int
     CONTENTS_FIELD_NUMBER: builtins.int
+    DENSITY_FIELD_NUMBER: builtins.int
+    SPLIT_STORED_FIELD_NUMBER: builtins.int
     FILES_FIELD_NUMBER: builtins.int
     SPLIT_FIRST_ROWS_FIELD_NUMBER: builtins.int
     counted: builtins.bool
@@ -218,6 +224,8 @@ class ScanInfo(google.protobuf.message.Message):
     single_reader: builtins.bool
     """a split must not be read by two executors side by side"""
     contents: builtins.str
+    density: builtins.float
+    """Unless `counted`, the estimates of all but a few files are `density` times each split's bytes on disk."""
     @property
     def split_rows(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """estimates unless `counted`"""
@@ -232,6 +240,8 @@ class ScanInfo(google.protobuf.message.Message):
     def split_bytes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """by the files' metadata; empty if it does not say"""
 
+    @property
+    def split_stored(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     @property
     def files(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """for people: the names that `split_files` numbers"""
@@ -253,11 +263,13 @@ class ScanInfo(google.protobuf.message.Message):
         single_reader: builtins.bool = ...,
         split_bytes: collections.abc.Iterable[builtins.int] | None = ...,
         contents: builtins.str = ...,
+        density: builtins.float = ...,
+        split_stored: collections.abc.Iterable[builtins.float] | None = ...,
         files: collections.abc.Iterable[builtins.str] | None = ...,
         split_first_rows: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cut", b"cut"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["contents", b"contents", "counted", b"counted", "cut", b"cut", "files", b"files", "fingerprint", b"fingerprint", "row_bytes", b"row_bytes", "single_reader", b"single_reader", "split_bytes", b"split_bytes", "split_files", b"split_files", "split_first_rows", b"split_first_rows", "split_rows", b"split_rows", "summary", b"summary"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["contents", b"contents", "counted", b"counted", "cut", b"cut", "density", b"density", "files", b"files", "fingerprint", b"fingerprint", "row_bytes", b"row_bytes", "single_reader", b"single_reader", "split_bytes", b"split_bytes", "split_files", b"split_files", "split_first_rows", b"split_first_rows", "split_rows", b"split_rows", "split_stored", b"split_stored", "summary", b"summary"]) -> None: ...
 
 global___ScanInfo = ScanInfo
 
