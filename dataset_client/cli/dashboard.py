@@ -4,16 +4,20 @@ import argparse
 from urllib.parse import urlencode
 
 from dataset_client.cli.status import service_of
-from dataset_core import health, settings
-from dataset_core.net import addresses, rpc
+from dataset_client.registration import connect
+from dataset_core import settings
+from dataset_core.errors import UnavailableError
+from dataset_core.net import addresses
 
 
 def configure(parser: settings.Parser) -> None:
-    parser.setting("--http-port", "the port at which this machine reaches it", settings.HTTP_PORT, type=int)
+    parser.setting("--http-port", "the port that leads to it, if it is forwarded (default: the one served)", type=int)
 
 
 def run(flags: argparse.Namespace) -> None:
-    address, credentials = addresses.of_service(service_of(flags)), rpc.Credentials.of(None, settings.tls_of(flags))
-    place = addresses.join(addresses.split(address)[0], addresses.check_port(flags.http_port))
-    health.check(address, credentials, ready=False)
+    with connect(service_of(flags), tls=settings.tls_of(flags)) as connection:
+        served, credentials = connection.status().http_port, connection.credentials
+    if not served:
+        raise UnavailableError(f"{connection.peer} serves no dashboard. Start it with --http-port, 0 for any free one.")
+    place = addresses.join(addresses.split(connection.address)[0], addresses.check_port(flags.http_port or served))
     print(f"{'https' if credentials.tls else 'http'}://{place}/#{urlencode({'token': credentials.token})}")

@@ -38,6 +38,7 @@ def run(flags: argparse.Namespace) -> None:
 def render(found: Report) -> str:
     cluster = found["cluster"]
     lines = [
+        *filter(None, [cluster["alert"]]),
         cluster["verdict"],
         f"Workers: {len(found['workers'])}, recommended: {cluster['recommended_workers']}; "
         f"{cluster['rows_per_second']:,.0f} rows/s, {cluster['bytes_per_second'] / 1e6:,.1f} MB/s; "
@@ -46,29 +47,56 @@ def render(found: Report) -> str:
     heads = ("JOB", "CLIENTS", "EPOCH", "DONE", "ROWS", "ROWS/S", "WAIT", "RECOMPUTED", "SKIPPED")
     lines += _table(heads, [_job_cells(job) for job in found["jobs"]])
     for job in found["jobs"]:
-        lines += ["", f"{_name(job)}: {job['verdict']}"]
-        lines += [f"  {share:4.0%}  {stage}" for stage, share in job["stage_shares"].items()]
+        lines += ["", *_details(job)]
     heads_of_workers = ("WORKER", "EXECUTORS", "BUSY", "STORE", "STATE", "TAGS")
     lines += _table(heads_of_workers, [_worker_cells(worker) for worker in found["workers"]])
+    ended = [[job["title"], job["state"], f"{job['rows']:,}", *_ending(job)] for job in found["ended_jobs"][::-1]]
+    lines += _table(("ENDED JOB", "STATE", "ROWS", "WHEN", "WHY"), ended)
+    left = [[worker["address"], worker["state"], *_ending(worker)] for worker in found["left_workers"][::-1]]
+    lines += _table(("FORMER WORKER", "STATE", "WHEN", "WHY"), left)
     if found["datasets"]:
         lines += ["", f"Datasets: {', '.join(found['datasets'])}"]
-    lines += ["", "Latest errors:"] if found["problems"] else []
-    for problem in found["problems"]:
-        first_line = problem["message"].partition("\n")[0]
-        lines.append(f"  {problem['seconds_ago']:.0f} s ago on {problem['worker']}: {first_line}")
+    for heading, problems in (("Latest errors:", found["problems"]), ("Latest skipped rows:", found["skips"])):
+        lines += ["", heading] if problems else []
+        lines += [f"  {_ago(each)} on {each['worker']}: {_first_line(each['message'])}" for each in problems[::-1]]
     return "\n".join(map(_printable, lines))
 
 
-def _name(job: Report) -> str:
-    return job["name"] or f"(private {job['id']})"
+def _details(job: Report) -> list[str]:
+    failure = job["failure"]
+    state = f"failed {_ago(failure)}: {_first_line(failure['reason'])}" if failure else job["verdict"]
+    return [
+        f"{job['title']}: {state}",
+        *([f"  waiting for {job['waiting_for']}"] if job["waiting_for"] and job["bound"] != "waiting" else []),
+        *(f"  kept from worker {worker}: {_first_line(why)}" for worker, why in job["barred_workers"].items()),
+        *(
+            f"  input {name}: {each['rows']:,} rows, {each['passes']:,.2f} passes"
+            for name, each in job["inputs"].items()
+        ),
+        *(f"  {share:4.0%}  {stage}" for stage, share in job["stage_shares"].items()),
+    ]
+
+
+def _ending(ended: Report) -> list[str]:
+    event = ended.get("failure") or ended["end"]
+    return [_ago(event), _first_line(event["reason"])]
+
+
+def _ago(event: Report) -> str:
+    return f"{report.duration(event['seconds_ago'])} ago"
+
+
+def _first_line(text: str) -> str:
+    return text.partition("\n")[0]
 
 
 def _job_cells(job: Report) -> list[str]:
+    unknown = "endless" if job["endless"] else "-" if job["epoch"] is None else "unknown"
     return [
-        _name(job),
+        job["title"],
         str(job["clients"]),
         "-" if job["epoch"] is None else str(job["epoch"]),
-        "-" if job["progress"] is None else f"{job['progress']:.0%}",
+        unknown if job["progress"] is None else f"{job['progress']:.0%}",
         f"{job['rows']:,}",
         f"{job['rows_per_second']:,.0f}",
         f"{job['wait_share']:.0%}",
@@ -83,7 +111,7 @@ def _worker_cells(worker: Report) -> list[str]:
         str(worker["executors"]),
         f"{worker['busy']:.0%}",
         f"{worker['stored_bytes'] / 1e6:,.0f} of {worker['store_bytes'] / 1e6:,.0f} MB",
-        "draining" if worker["draining"] else "serving",
+        worker["state"],
         ",".join(worker["tags"]),
     ]
 

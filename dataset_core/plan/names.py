@@ -42,7 +42,7 @@ def _site(function: object) -> str:
         function = function.func
     if not inspect.isroutine(function):
         function = (function if isinstance(function, type) else type(function)).__call__
-    code = getattr(inspect.unwrap(function), "__code__", None)  # type: ignore[arg-type]
+    code = getattr(inspect.unwrap(function), "__code__", None)
     return f" at {printable(os.path.basename(code.co_filename))}:{code.co_firstlineno}" if code else ""
 
 

@@ -23,16 +23,25 @@ _CLUSTER = {
     "recommended_workers": ("recommended_workers", "Workers that would keep all trainers fed."),
     "busy": ("busy_ratio", "Share of the executors that were busy, lately."),
     "store_fill": ("store_fill_ratio", "Share of the workers' stores in use."),
+    "failed_jobs": ("failed_jobs_total", "Jobs whose trainer got an error."),
+    "lost_workers": ("lost_workers_total", "Workers that left without being stopped."),
     **_DELIVERY,
 }
 _JOB = {
     "clients": ("clients", "Datasets that have the job open."),
+    "failed": ("failed", "1 if its trainer got an error and has had no rows since."),
+    "waiting": ("waiting", "1 if no rows are arriving; the status says what it waits for."),
+    "barred": ("barred_workers", "Workers that are kept from it because it failed there."),
     "progress": ("progress_ratio", "Position in the epoch, where its length is known."),
     "needed_executors": ("needed_executors", "Executors that would keep its trainers fed."),
     "blocks": ("blocks_total", "Blocks computed for the first time."),
     "recomputed_blocks": ("recomputed_blocks_total", "Blocks computed again after a loss or an eviction."),
     "skipped_rows": ("skipped_rows_total", "Bad records that were skipped."),
     **_DELIVERY,
+}
+_INPUT = {
+    "rows": ("input_rows", "Rows that a named input of a mix has given in this epoch."),
+    "passes": ("input_passes", "Passes over that input."),
 }
 _WORKER = {
     "executors": ("executors", "Executor processes."),
@@ -47,7 +56,15 @@ class _Snapshot(Collector):
         self._report = report
 
     def collect(self) -> Iterator[Metric]:
-        jobs = self._report["jobs"]
+        jobs = [
+            job
+            | {
+                "failed": bool(job["failure"]),
+                "waiting": bool(job["waiting_for"]),
+                "barred": len(job["barred_workers"]),
+            }
+            for job in self._report["jobs"]
+        ]
         # A worker that restarts on its port is listed twice until its old self times out.
         workers = {worker["address"]: worker for worker in self._report["workers"]}
         yield from _families("", _CLUSTER, [self._report["cluster"]], [])
@@ -60,6 +77,8 @@ class _Snapshot(Collector):
         ]
         table = {"seconds": ("stage_seconds_total", "Executor time spent in each stage.")}
         yield from _families("job_", table, stages, ["id", "name", "stage"])
+        inputs = [{**job, "input": name, **figures} for job in jobs for name, figures in job["inputs"].items()]
+        yield from _families("job_", _INPUT, inputs, ["id", "name", "input"])
 
 
 def _families(

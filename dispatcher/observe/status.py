@@ -2,41 +2,29 @@
 
 from dataset_core.protos import service_pb2 as pb
 from dispatcher.observe.monitor import Monitor
-from dispatcher.state.jobs import Job
 from dispatcher.state.machine import State
 
 
 def snapshot(state: State, monitor: Monitor) -> pb.Status:
-    status = pb.Status(datasets=sorted(state.datasets.by_id), summary=monitor.summary, problems=monitor.problems())
-    for job in state.jobs.values():
-        entry = _add_job(status, job, monitor)
+    past, now = monitor.past, state.now
+    status = pb.Status(
+        datasets=sorted(state.datasets.by_id),
+        summary=monitor.summary(),
+        starting_jobs=map(monitor.of_dataset, state.datasets.unsettled),
+        jobs=map(monitor.of_job, state.jobs.values()),
+        ended_jobs=past.jobs(now),
+        workers=map(monitor.of_worker, state.cluster.workers.values()),
+        left_workers=past.workers(now),
+        problems=past.errors.latest(now),
+        skips=past.skips.latest(now),
+    )
+    for entry, job in zip(status.jobs, state.jobs.values(), strict=True):
         readers = (reading.stats for each in job.clients.values() for reading in each.readings.values())
         entry.readers.extend(stats for stats in readers if stats.seconds)  # not those of epochs that are yet to start
-    for worker in state.cluster.workers.values():
-        status.workers.add(
-            info=worker.info,
-            stored_bytes=worker.held_bytes + worker.cached_bytes,
-            running=sum(bool(slot.queue) for slot in worker.slots),
-            draining=worker.draining,
-            busy=monitor.busy(worker),
-            longest_silence=worker.longest_silence,
-        )
     return status
 
 
 def of_job(state: State, monitor: Monitor, uid: str) -> pb.Status:
     """Its size does not grow with the cluster, so every trainer can ask often."""
-    status = pb.Status(summary=monitor.summary)
-    if job := next((job for job in state.jobs.values() if job.uid == uid), None):
-        _add_job(status, job, monitor)
-    return status
-
-
-def _add_job(status: pb.Status, job: Job, monitor: Monitor) -> pb.JobStatus:
-    entry, record = status.jobs.add(), monitor.record(job)
-    entry.CopyFrom(job.totals)
-    entry.clients = len(job.clients)
-    entry.source = ", ".join(scan.summary for scan in job.dataset.record.description.scans)
-    entry.delivered.CopyFrom(record.delivered)
-    entry.diagnosis.CopyFrom(record.diagnosis)
-    return entry
+    jobs = [monitor.of_job(job) for job in state.jobs.values() if job.uid == uid]
+    return pb.Status(summary=monitor.summary(), jobs=jobs)

@@ -5,7 +5,15 @@ const POLL_MS = 1000;
 const byId = (id) => document.getElementById(id);
 const percent = (share) => `${Math.round(100 * share)}%`;
 const count = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
-const whole = new Intl.NumberFormat("en").format;
+const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 2 }).format;
+const plural = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+const clock = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" }).format;
+const when = (event) => `${duration(event.seconds_ago)} ago (${clock(Date.now() - 1000 * event.seconds_ago)})`;
+
+function duration(seconds) {
+  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([size]) => seconds >= 2 * size) ?? [1, "s"];
+  return `${Math.round(seconds / size)} ${unit}`;
+}
 
 function size(bytes) {
   const power = Math.min(4, Math.floor(Math.log10(Math.max(1, bytes)) / 3));
@@ -17,6 +25,36 @@ function element(tag, className, ...children) {
   node.className = className;
   node.append(...children);
   return node;
+}
+
+function keyed(key, node) {
+  node.key = key;
+  return node;
+}
+
+// Makes the children like these by changing only what differs, so that text can be selected while the page goes on.
+function update(parent, children) {
+  const unused = [...parent.childNodes];
+  const kept = children.map((fresh) => {
+    const at = unused.findIndex((old) => old.nodeName === fresh.nodeName && old.key === fresh.key);
+    if (at < 0) return fresh;
+    const [old] = unused.splice(at, 1);
+    if (old instanceof Text) {
+      if (old.data !== fresh.data) old.data = fresh.data;
+    } else {
+      old.className = fresh.className;
+      old.style.width = fresh.style.width;
+      update(old, [...fresh.childNodes]);
+    }
+    return old;
+  });
+  unused.forEach((old) => old.remove());
+  kept.forEach((node, at) => {
+    // A node that is moved loses its selection, so the others make way for it.
+    const selected = node.parentNode === parent && node.contains(getSelection().anchorNode);
+    while (selected && parent.childNodes[at] !== node) parent.childNodes[at].remove();
+    if (parent.childNodes[at] !== node) parent.insertBefore(node, parent.childNodes[at] ?? null);
+  });
 }
 
 function shape(tag, attributes, ...children) {
@@ -58,42 +96,63 @@ function drawChart(history) {
 }
 
 function jobRow(job) {
-  const position = job.epoch === null ? [] : [`epoch ${job.epoch} `, job.progress === null ? "" : gauge(job.progress)];
+  const length = job.endless ? "endless" : job.progress === null ? "length unknown" : gauge(job.progress);
   const facts = [
-    `${whole(job.rows)} rows`,
+    `${whole(job.rows)} rows delivered in all`,
     `${count(job.rows_per_second)} rows/s`,
-    `${job.clients} client${job.clients === 1 ? "" : "s"}`,
-    `${whole(job.recomputed_blocks)} blocks recomputed`,
-    `${whole(job.skipped_rows)} rows skipped`,
+    plural(job.clients, "client"),
+    `${plural(job.recomputed_blocks, "block")} recomputed`,
+    `${plural(job.skipped_rows, "row")} skipped`,
   ];
-  const title = [element("b", "name", job.name || `private ${job.id}`), " ", element("span", "faint", job.source)];
-  const stages = Object.entries(job.stage_shares).map(([stage, share]) =>
-    element("div", "stage", element("span", "", stage), gauge(share)),
-  );
+  const line = (className, ...children) => keyed(className, element("div", className, ...children));
+  const lines = (figures, className, words) =>
+    Object.entries(figures).map(([name, value]) => keyed(className + name, element("div", className, ...words(name, value))));
   const about = [
-    element("div", "", ...title),
-    element("div", "", ...position),
-    element("div", `verdict ${job.bound}`, job.verdict),
-    element("div", "faint", facts.join(" · ")),
+    line("title", element("b", "name", job.title), " ", element("span", "faint", `input: ${job.source}`)),
+    job.epoch !== null && line("position", `epoch ${job.epoch} · `, length),
+    job.failure && line("failure", element("div", "failed", `failed ${when(job.failure)}`), element("pre", "", job.failure.reason)),
+    !job.failure && line("verdict", element("span", job.bound, job.verdict)),
+    job.waiting_for && job.bound !== "waiting" && line("waiting", `waiting for ${job.waiting_for}`),
+    ...lines(job.barred_workers, "barred", (worker, why) => [`kept from worker ${worker}: ${why.split("\n")[0]}`]),
+    ...lines(job.inputs, "mixed", (name, each) => [`${name}: ${plural(each.rows, "row")}, ${whole(each.passes)} passes`]),
+    job.state !== "starting" && line("faint", facts.join(" · ")),
   ];
-  return element("div", "job", element("div", "", ...about), element("div", "", ...stages));
+  const stages = lines(job.stage_shares, "stage", (stage, share) => [element("span", "", stage), gauge(share)]);
+  return keyed(job.id, element("div", "job", element("div", "", ...about.filter(Boolean)), element("div", "", ...stages)));
 }
 
-function workerRow(worker) {
+function endedRow(job) {
+  const about = ` · ${when(job.failure ?? job.end)} · ${plural(job.rows, "row")} delivered · ${job.end.reason}`;
+  const title = [element("b", "name", job.title), " ", element("span", job.state, job.state), element("span", "faint", about)];
+  const why = job.failure ? [element("pre", "", job.failure.reason)] : [];
+  return keyed(job.id, element("div", "ended", element("div", "", ...title), ...why));
+}
+
+function workerRow(worker, jobs) {
   const store = gauge(worker.stored_bytes / worker.store_bytes, `${size(worker.stored_bytes)} of ${size(worker.store_bytes)}`);
-  const state = worker.draining ? "draining" : "serving";
-  const cells = [worker.address, worker.executors, gauge(worker.busy), store, worker.tags.join(", "), state];
-  return element("tr", "", ...cells.map((cell) => element("td", "", cell)));
+  const barred = jobs.filter((job) => Object.hasOwn(job.barred_workers, worker.address)).map((job) => job.title);
+  const state = [worker.state, element("span", "barred", barred.length ? `, kept from ${barred.join(", ")}` : "")];
+  const cells = [[worker.address], [worker.executors], [gauge(worker.busy)], [store], [worker.tags.join(", ")], state];
+  return keyed(worker.address, element("tr", "", ...cells.map((cell) => element("td", "", ...cell))));
+}
+
+function leftRow(worker) {
+  const about = element("span", "faint", ` · ${when(worker.end)} · ${worker.end.reason}`);
+  return keyed(worker.address, element("div", "ended", worker.address, " ", element("span", worker.state, worker.state), about));
 }
 
 function problemRow(problem) {
-  const when = `${problem.worker} · ${Math.round(problem.seconds_ago)} s ago · seen ${problem.count}×`;
-  return element("div", "", element("div", "faint", when), element("pre", "", problem.message));
+  const about = element("div", "faint", `${problem.worker} · ${when(problem)} · seen ${problem.count}×`);
+  return keyed(problem.worker + problem.message, element("div", "", about, element("pre", "", problem.message)));
 }
 
-function draw({ cluster, jobs, workers, problems, history }) {
-  byId("verdict").textContent = cluster.verdict;
-  byId("verdict").className = `card ${cluster.verdict.match(/^\w*/)[0]}`;
+function draw({ cluster, jobs, ended_jobs, workers, left_workers, problems, skips, history }) {
+  const fill = (id, children) => update(byId(id), children);
+  byId("alert").hidden = !cluster.alert;
+  fill("alert", [new Text(cluster.alert ?? "")]);
+  fill("verdict", [new Text(cluster.verdict)]);
+  const kind = cluster.verdict.match(/^\w*/)[0];
+  byId("verdict").className = `card ${cluster.alert && kind === "trainer" ? "" : kind}`; // not green below a failure
   const figures = {
     "Rows per second": count(cluster.rows_per_second),
     "Bytes per second": size(cluster.bytes_per_second),
@@ -102,35 +161,52 @@ function draw({ cluster, jobs, workers, problems, history }) {
     "Recommended": cluster.recommended_workers,
     "Store fill": percent(cluster.store_fill),
   };
-  byId("figures").replaceChildren(
-    ...Object.entries(figures).map(([name, value]) =>
-      element("div", "card", element("span", "faint", name), element("b", "", value)),
-    ),
-  );
+  const figure = ([name, value]) => element("div", "card", element("span", "faint", name), element("b", "", value));
+  fill("figures", Object.entries(figures).map(figure));
   drawChart(history);
-  byId("jobs").replaceChildren(...(jobs.length ? jobs.map(jobRow) : [element("span", "faint", "No job is open.")]));
-  byId("workers").replaceChildren(...workers.map(workerRow));
-  byId("problems").replaceChildren(...problems.reverse().map(problemRow));
-  byId("problems-card").hidden = !problems.length;
+  fill("jobs", jobs.length ? jobs.map(jobRow) : [element("span", "faint", "No job is open.")]);
+  fill("workers", workers.map((worker) => workerRow(worker, jobs)));
+  const lists = {
+    ended: ended_jobs.reverse().sort((a, b) => !a.failure - !b.failure).map(endedRow),
+    left: left_workers.reverse().map(leftRow),
+    problems: problems.reverse().map(problemRow),
+    skips: skips.reverse().map(problemRow),
+  };
+  for (const [id, rows] of Object.entries(lists)) {
+    fill(id, rows);
+    byId(id).parentElement.hidden = !rows.length;
+  }
+}
+
+let drawnAt = null;
+let trouble = "";
+
+// It runs on a timer of its own, since a request can hang.
+function showAge() {
+  const main = document.querySelector("main");
+  const age = main.hidden || drawnAt === null ? 0 : Date.now() - drawnAt;
+  const stale = age > 3 * POLL_MS || (age > 0 && Boolean(trouble));
+  main.classList.toggle("stale", stale);
+  update(byId("connection"), [new Text(`${stale ? `These figures are ${duration(age / 1000)} old. ` : ""}${trouble}`)]);
 }
 
 async function refresh() {
   const token = sessionStorage.getItem("token");
-  const main = document.querySelector("main");
   try {
     const options = { headers: { Authorization: `Bearer ${token}` }, signal: AbortSignal.timeout(5 * POLL_MS) };
     const reply = token ? await fetch("status.json", options) : null;
-    const refused = !reply || reply.status === 401;
-    byId("sign-in").hidden = !refused;
-    main.hidden = refused;
-    byId("connection").textContent = token && refused ? "The token is wrong." : "";
-    // Drawing would drop a selection, such as an error that is being copied.
-    if (!refused && getSelection().type !== "Range") draw(await reply.json());
-    main.classList.remove("stale");
+    const status = reply && reply.status !== 401 ? await reply.json() : null;
+    byId("sign-in").hidden = Boolean(status);
+    document.querySelector("main").hidden = !status;
+    trouble = token && !status ? "The token is wrong." : "";
+    if (status) {
+      draw(status);
+      drawnAt = Date.now();
+    }
   } catch {
-    byId("connection").textContent = "The dispatcher does not answer; trying again.";
-    main.classList.add("stale");
+    trouble = "The dispatcher does not answer; trying again.";
   }
+  showAge();
 }
 
 function takeTokenFromLink() {
@@ -150,9 +226,10 @@ async function poll() {
 byId("sign-in").addEventListener("submit", (event) => {
   event.preventDefault();
   sessionStorage.setItem("token", byId("token").value.trim().replace(/[^ -~]/g, "?"));
-  getSelection().removeAllRanges();
   refresh();
 });
 addEventListener("hashchange", takeTokenFromLink);
+document.addEventListener("visibilitychange", showAge);
+setInterval(showAge, POLL_MS);
 takeTokenFromLink();
 poll();

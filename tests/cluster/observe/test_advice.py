@@ -1,8 +1,11 @@
 """The verdict and the recommended number of workers, from made-up measurements."""
 
+from dataclasses import replace
+
 import pytest
 
-from dispatcher.observe.advice import MOST_WAIT, Capacity, Tally, diagnose, recommend
+from dispatcher.observe.advice import MOST_WAIT, Adviser, Capacity, Measures, diagnose
+from dispatcher.observe.tallies import Tally
 
 COST = 0.01  # executor seconds for a row
 
@@ -11,15 +14,22 @@ def run(appetite, executors, trainers=1, seconds=10.0):
     """What is measured when each trainer could take `appetite` rows a second."""
     rows = round(seconds * min(trainers * appetite, executors / COST))
     stages = {"read": 0.1 * rows * COST, "map(slow)": 0.9 * rows * COST}
-    tally = Tally(rows, 8 * rows, trainers * seconds - rows / appetite, trainers * seconds, rows, stages)
+    tally = Tally(rows, 8 * rows, trainers * seconds - rows / appetite, trainers * seconds, rows, rows * COST, stages)
     return tally, rows * COST / executors / seconds
+
+
+def advise(*jobs, capacity=None, adviser=None):
+    judged = [(job, diagnose(job)) for job in jobs]
+    return judged[0][1] if jobs else None, *(adviser or Adviser()).advise(judged, capacity or jobs[0].capacity)
+
+
+def measures(tally, capacity, **others):
+    return Measures(capacity, **{"recent": tally, "longer": tally, "whole": tally, **others})
 
 
 def judge(appetite, workers, size=1, trainers=1):
     tally, busy = run(appetite, workers * size, trainers)
-    capacity = Capacity(workers, workers * size, busy)
-    diagnosis = diagnose(tally, tally, trainers, capacity, 0)
-    return diagnosis, *recommend([diagnosis], capacity, False)
+    return advise(measures(tally, Capacity(workers, workers * size, busy), streams=trainers))
 
 
 def test_a_starved_trainer_gets_the_stage_and_a_number():
@@ -54,32 +64,53 @@ def test_a_loop_that_does_nothing_gets_a_bounded_answer():
 
 
 def test_waiting_beside_idle_executors_asks_for_no_more():
-    tally, capacity = run(1000, executors=1)[0], Capacity(8, 8, 1 / 8)
-    diagnosis = diagnose(tally, tally, 1, capacity, 0)
-    assert recommend([diagnosis], capacity, False) == (8, "delivery-bound: more workers will not help")
+    job = measures(run(1000, executors=1)[0], Capacity(8, 8, 1 / 8))
+    assert advise(job)[1:] == (8, "delivery-bound: more workers will not help")
 
 
 def test_blocks_longer_than_the_window_are_judged_by_the_whole_job():
-    blocked = Tally(wait_seconds=10, seconds=10)
-    diagnosis = diagnose(blocked, run(320, 1)[0], 1, Capacity(1, 1, 1), 0)
+    diagnosis = diagnose(measures(Tally(wait_seconds=10, seconds=10), Capacity(1, 1, 1), whole=run(320, 1)[0]))
     assert (diagnosis.needed_executors, diagnosis.slowest_stage) == (pytest.approx(4), "map(slow)")
 
 
 def test_the_last_estimate_stands_while_there_is_little_to_judge_by():
-    whole, capacity = run(320, 1)[0], Capacity(2, 2, 1)
-    assert recommend([diagnose(Tally(), whole, 1, capacity, 4)], capacity, False) == (4, "measuring")
-    new = diagnose(Tally(), Tally(), 1, capacity, 0)
-    assert recommend([new, new, new], capacity, False) == (2, "measuring")
+    adviser, tally, capacity = Adviser(), run(320, 1)[0], Capacity(2, 2, 1)
+    assert advise(measures(tally, Capacity(1, 1, 1)), adviser=adviser)[1] == 4
+    assert advise(measures(tally, capacity, recent=Tally(), held=4), adviser=adviser)[1:] == (4, "measuring")
+    assert advise(*[Measures(capacity)] * 3)[1:] == (2, "measuring")
 
 
 def test_jobs_add_up_and_idle_ones_need_nothing():
     tally, capacity = run(200, 10)[0], Capacity(10, 10, 0.4)
-    busy, idle = (diagnose(tally, tally, streams, capacity, 0) for streams in (1, 0))
-    assert recommend([busy, busy, idle], capacity, False)[0] == 5
-    assert recommend([idle], capacity, False) == (1, "idle: no epoch is being read")
-    assert recommend([], capacity, False)[0] == 0
+    busy, idle = (measures(tally, capacity, streams=streams) for streams in (1, 0))
+    assert advise(busy, busy, idle)[1] == 5
+    assert advise(idle)[1:] == (1, "idle: no epoch is being read")
+    assert advise(capacity=capacity)[1] == 0
 
 
 def test_an_empty_cluster_asks_for_a_worker_only_when_there_is_work():
-    assert recommend([], Capacity(), True) == (1, "no workers: start one with dataset-worker")
-    assert recommend([], Capacity(), False)[0] == 0
+    assert advise(Measures(Capacity()))[1:] == (1, "no workers: start one with dataset-worker")
+    assert advise(capacity=Capacity())[1] == 0
+
+
+def test_a_job_that_waits_while_others_work_ahead_asks_for_no_more():
+    capacity, fed = Capacity(5, 5, 1), run(80, 5)[0]
+    ahead = replace(fed, rows_made=2200, useful_seconds=22, stage_seconds={"map(slow)": 22})
+    jobs = [measures(tally, capacity, settled=True) for tally in (run(80, 0.6)[0], ahead, ahead)]
+    assert advise(*jobs)[1:] == (3, "input-bound: the workers should soon catch up")
+
+
+def test_a_wait_that_the_estimate_does_not_explain_gets_one_more_worker_in_the_end():
+    job = measures(run(100, 0.5)[0], Capacity(4, 4, 1))
+    assert [advise(replace(job, settled=settled))[1] for settled in (False, True)] == [4, 5]
+
+
+def test_a_job_that_is_short_of_tagged_workers_names_the_tag():
+    job = measures(run(320, 1)[0], Capacity(1, 1, 1, " with the tag ssd"))
+    assert advise(job, capacity=Capacity(9, 9, 0.1))[1:] == (4, "input-bound: add 3 workers with the tag ssd")
+
+
+def test_noise_does_not_move_a_large_number():
+    adviser, capacity = Adviser(), Capacity(200, 200, 0.4)
+    jobs = [measures(run(appetite, 200)[0], capacity) for appetite in (8000, 8300, 7700, 8100, 4000)]
+    assert [advise(job, adviser=adviser)[1] for job in jobs] == [100, 100, 100, 100, 50]

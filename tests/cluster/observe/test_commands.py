@@ -69,3 +69,8 @@ def test_a_bad_flag_is_named_with_its_value(flag):
     done = run(command("dataset-dispatcher"), "--port=0", flag)
     name, value = flag.split("=")
     assert done.returncode == 2 and f"{name}: expected" in done.stderr and repr(value) in done.stderr
+
+
+def test_no_link_is_printed_to_a_dashboard_that_is_not_served(cluster):
+    done = run(command("dataset-client"), "dashboard", f"--dispatcher={cluster.target}")
+    assert (done.returncode, done.stdout) == (1, "") and "serves no dashboard" in done.stderr

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import subprocess
 import time
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
@@ -11,11 +12,14 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import dataset_client as dc
+from dataset_client.cli.status import render
 from dispatcher import DispatchServer
+from dispatcher.observe import past
 from tests.cluster.test_access import certify
-from tests.support import DEADLINE, Cluster, Gate, command, side_by_side
+from tests.support import DEADLINE, Cluster, Gate, command, ids, side_by_side, write_ids
 
 NAME = 'a "job"\n<b>\\ \x1b[2J'
+KEPT = 2
 
 
 @pytest.fixture
@@ -31,6 +35,15 @@ def get(cluster, path, token="the-tests-token", tls=None):
         connection.request("GET", path, headers={"Authorization": f"Bearer {token}"} if token else {})
         reply = connection.getresponse()
         return reply.status, reply.read().decode()
+
+
+def overview(cluster):
+    return json.loads(get(cluster, "/status.json")[1])
+
+
+def metrics(cluster):
+    families = text_string_to_metric_families(get(cluster, "/metrics")[1])
+    return {sample.name.removeprefix("dataset_service_"): sample for each in families for sample in each.samples}
 
 
 def status_command(cluster, *flags):
@@ -58,8 +71,7 @@ def test_every_view_shows_the_same_figures_while_the_trainer_is_idle(cluster):
         (job,) = json.loads(text)["jobs"]
         assert (job["name"], job["rows"], job["epoch"], job["progress"]) == (NAME, 1300, 1, 0.3)
         assert job["stage_seconds"] == stats["job"]["stage_seconds"] != {}
-    families = text_string_to_metric_families(get(cluster, "/metrics")[1])
-    samples = {sample.name.removeprefix("dataset_service_"): sample for each in families for sample in each.samples}
+    samples = metrics(cluster)
     assert (samples["job_rows_total"].value, samples["job_rows_total"].labels["name"]) == (1300, NAME)
     assert (samples["job_progress_ratio"].value, samples["worker_executors"].value) == (0.3, 1)
     table = subprocess.check_output(status_command(cluster), text=True)
@@ -69,6 +81,8 @@ def test_every_view_shows_the_same_figures_while_the_trainer_is_idle(cluster):
     dataset.close()
     assert dataset.stats()["job"] is None
     assert cluster.until(lambda status: not status.jobs).summary.delivered.rows == 1300
+    (ended,) = overview(cluster)["ended_jobs"]
+    assert (ended["name"], ended["state"], ended["rows"], ended["failure"]) == (NAME, "finished", 1300, None)
 
 
 def test_a_function_that_sleeps_is_named_and_more_workers_are_asked_for(cluster):
@@ -105,11 +119,88 @@ def test_a_wait_counts_while_it_lasts(cluster, request):
     assert len(side_by_side(lambda step: step(), [lambda: list(dataset), watch])[0]) == 1
 
 
-def test_an_error_is_listed_after_its_job_has_gone(cluster):
+@pytest.mark.parametrize("bad_row", [0, 777])  # among the first rows, before there is a job, or later
+def test_a_failed_job_stays_at_the_top_whatever_follows_it(cluster, bad_row, monkeypatch):
+    monkeypatch.setattr(past, "KEPT", KEPT)
+    cluster.restart()
     cluster.worker()
-    with pytest.raises(dc.UserFunctionError):
-        list(dc.distribute(dc.range(10).map(lambda row: int("<i>")), cluster.target))
-    assert "'<i>'" in json.loads(get(cluster, "/status.json")[1])["problems"][0]["message"]
+    pipeline = dc.range(1000).map(lambda row: int("<i>") if row["id"] == bad_row else row).batch(100)
+    with pytest.raises(dc.UserFunctionError), dc.distribute(pipeline, cluster.target, job_name="train") as dataset:
+        list(dataset)
+    for number in range(KEPT + 1):
+        skipping = dc.range(9).map(lambda row, n=number: int(f"x{n}") if row["id"] == 8 else row).skip_errors(1)
+        with dc.distribute(skipping.batch(8), cluster.target) as dataset:
+            assert len(list(dataset)) == 1
+    cluster.until(lambda status: not status.jobs)
+
+    found = overview(cluster)
+    assert [job["state"] for job in found["ended_jobs"]] == ["failed"] + KEPT * ["finished"]
+    assert "'<i>'" in found["ended_jobs"][0]["failure"]["reason"] and "'<i>'" in found["problems"][0]["message"]
+    assert len(found["skips"]) == KEPT and metrics(cluster)["failed_jobs_total"].value == 1
+    assert re.match(r"train failed \d+ s ago: UserFunctionError: .*'<i>'", render(found))
+    assert cluster.read(dc.range(1)).stats()["cluster"]["alert"].startswith("train failed")
+
+
+def test_a_worker_that_was_lost_is_told_from_one_that_was_stopped(cluster):
+    stopped, lost = cluster.workers(2)
+    stopped.drain()
+    lost.kill()
+    cluster.until(lambda status: not status.workers)
+    states = {worker["address"]: worker["state"] for worker in overview(cluster)["left_workers"]}
+    assert states == {stopped.address: "left", lost.address: "lost"}
+    assert metrics(cluster)["lost_workers_total"].value == 1
+    assert re.search(rf"{lost.address} +lost +\d+ s ago +its connection closed", render(overview(cluster)))
+
+
+def test_each_job_that_is_stuck_says_what_it_waits_for(cluster, request, tmp_path):
+    gate, files = Gate(), dc.read_parquet(write_ids(tmp_path, [1000, 1000], row_group_size=500))
+    request.addfinalizer(gate.open)
+    for tag in ("a", "b"):
+        cluster.worker(tags=tag)
+
+    def stuck_at(number):
+        return files.map(lambda row: (gate.hold() if row["id"] == number else None) or row).batch(100)
+
+    def watch():
+        try:
+            cluster.until(lambda s: sum(job.diagnosis.bound == "waiting" for job in (*s.jobs, *s.starting_jobs)) == 3)
+            return overview(cluster)
+        finally:
+            gate.open()
+            cluster.worker(tags="gpu")
+
+    found, *_ = side_by_side(
+        lambda step: step(),
+        [
+            watch,
+            lambda: gate.reached.wait(DEADLINE) and list(cluster.read(stuck_at(0), job_name="first", worker_tags="a")),
+            lambda: list(cluster.read(stuck_at(1777), job_name="later", worker_tags="b")),
+            lambda: list(cluster.read(files.batch(100), job_name="tagged", worker_tags="gpu")),
+        ],
+    )
+    waits = {job["name"]: job["waiting_for"] for job in found["jobs"]}
+    assert found["cluster"]["verdict"].startswith("waiting for ") and waits["tagged"] == "a worker with the tag GPU"
+    assert waits["first"].startswith(f"the first rows of read_parquet({tmp_path}) through map(<lambda>) at test_status")
+    first, last = re.match(rf"rows (\d+) to (\d+) of {tmp_path}/001.parquet through map", waits["later"]).groups()
+    assert int(first) <= 777 <= int(last)
+
+
+def test_functions_are_told_apart_and_a_checkpoint_does_not_care_where_they_are(cluster):
+    def build(blank_lines):
+        text = "\n" * blank_lines + "(dc.range(8).map(lambda r: r)\n.map(lambda r: r).map(lambda r: r).map(costly))"
+        return cluster.read(eval(compile(text, "/a/train.py", "eval")).batch(4))
+
+    cluster.worker()
+    dataset, moved = build(0), build(5)
+    next(batches := iter(dataset))
+    assert [stage for stage in dataset.stats()["job"]["stage_seconds"] if stage.startswith("map")] == [
+        "map(<lambda>) at train.py:1",
+        "map(<lambda>) at train.py:2",
+        "map(<lambda>) at train.py:2 #2",
+        "map(costly)",
+    ]
+    moved.load_state_dict(dataset.state_dict())
+    assert ids(moved) == ids(batches) == [4, 5, 6, 7]
 
 
 @pytest.mark.parametrize("path", ["/", "/status.json", "/metrics", "/other"])
