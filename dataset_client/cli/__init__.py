@@ -3,7 +3,6 @@
 import importlib
 import os
 import pkgutil
-import signal
 import sys
 
 from dataset_core import settings
@@ -26,4 +25,4 @@ def main() -> None:
             sys.stdout.flush()
         except BrokenPipeError:  # as under `| head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
-            sys.exit(128 + signal.SIGPIPE)
+            sys.exit(141)  # as after SIGPIPE, which Windows has no name for

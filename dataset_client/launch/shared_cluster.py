@@ -18,6 +18,7 @@ from dataset_client.launch.embedded import START_SECONDS, LocalCluster
 from dataset_client.registration import named_service
 from dataset_core import settings
 from dataset_core.errors import ConflictError, DataServiceError, UnavailableError
+from dataset_core.forking import register_at_fork
 
 #: Sends this rank's value to all ranks, and returns everyone's in rank order.
 AllGather = Callable[[Any], list[Any]]
@@ -121,4 +122,4 @@ def _let_go() -> None:
         os.close(_lifelines.pop())
 
 
-os.register_at_fork(after_in_child=_let_go)
+register_at_fork(after_in_child=_let_go)

@@ -85,6 +85,8 @@ class TLS:
     def context(self, *, server: bool) -> ssl.SSLContext:
         purpose = ssl.Purpose.CLIENT_AUTH if server else ssl.Purpose.SERVER_AUTH
         context = ssl.create_default_context(purpose, cafile=self.ca)
+        # As gRPC does, whatever the version of Python: any certificate in `ca` is trusted, a root or not.
+        context.verify_flags = ssl.VERIFY_X509_TRUSTED_FIRST | ssl.VERIFY_X509_PARTIAL_CHAIN
         if self.cert is not None:
             context.load_cert_chain(self.cert, self.key)
         if server and self.mutual:
@@ -92,7 +94,7 @@ class TLS:
         return context
 
     def channel_credentials(self) -> grpc.ChannelCredentials:
-        return grpc.ssl_channel_credentials(_read(self.ca), _read(self.key), _read(self.cert))
+        return grpc.ssl_channel_credentials(_read(self.ca) or _system_authorities(), _read(self.key), _read(self.cert))
 
     def server_credentials(self) -> grpc.ServerCredentials:
         key, cert = _read(self.key), _read(self.cert)
@@ -103,6 +105,17 @@ class TLS:
 
 def _read(path: str | os.PathLike[str] | None) -> bytes | None:
     return None if path is None else Path(path).read_bytes()
+
+
+def _system_authorities() -> bytes:
+    """Those that `ssl` trusts. Left to itself, gRPC would trust the list that it was built with."""
+    paths = ssl.get_default_verify_paths()
+    files = [paths.cafile, *(Path(paths.capath).glob("????????.[0-9]") if paths.capath else ())]
+    stored = ssl.create_default_context().get_ca_certs(binary_form=True) if os.name == "nt" else []
+    found = [_read(file) for file in files if file and os.path.isfile(file) and os.access(file, os.R_OK)]
+    if roots := b"\n".join(filter(None, [*found, *(ssl.DER_cert_to_PEM_cert(each).encode() for each in stored)])):
+        return roots
+    raise ValueError("this system has no certificate authorities. Install them, or pass ca= (--tls-ca).")
 
 
 def check_exposure(host: str, tls: TLS | None, plaintext: bool) -> None:

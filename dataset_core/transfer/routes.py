@@ -1,6 +1,5 @@
 """A dataset's connections to workers, and the choice of protocol for each."""
 
-import contextlib
 import logging
 import mmap
 import os
@@ -10,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from dataset_core.errors import ConflictError
+from dataset_core.forking import register_at_fork
 from dataset_core.net import rpc
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.transfer import frames
@@ -25,7 +25,7 @@ def _count_fork() -> None:
     _forks += 1
 
 
-os.register_at_fork(before=_count_fork)
+register_at_fork(before=_count_fork)
 
 
 @dataclass(eq=False)
@@ -57,6 +57,7 @@ class Routes:
         self._protocol, self._compression = protocol, compression or ""
         self._lock = threading.RLock()
         self._routes: dict[str, _Route] = {}
+        self._fallbacks: set[str] = set()  # the protocols that have been warned of
 
     def protocols(self, worker: pb.WorkerInfo) -> list[str]:
         """Those to try, fastest first. Only the default falls back."""
@@ -106,6 +107,8 @@ class Routes:
         return transport
 
     def give_back(self, worker: str, transport: Transport, *, healthy: bool) -> None:
+        if healthy and transport.fallback:  # only now is it known that the worker has not simply died
+            self._tell_of_fallback(worker, transport)
         try:
             transport.release() if healthy else None
         except OSError:
@@ -136,16 +139,33 @@ class Routes:
 
     def _connect(self, route: _Route) -> Transport:
         *others, last = sorted(self.protocols(route.info), key=lambda name: name != route.protocol)
-        if others[:1] == ["shm"]:
-            with contextlib.suppress(OSError):
-                return self._open(route, others.pop(0))
+        failures: list[str] = []
+
+        def attempt(name: str) -> Transport | None:
+            try:
+                return self._open(route, name, failures)
+            except OSError as error:
+                failures.append(f"{name} failed: {error}")
+                return None
+
+        if others[:1] == ["shm"] and (transport := attempt(others.pop(0))):
+            return transport
         if route.doubtful and self._cut_off(route):
-            return self._open(route, "relay")
+            return self._open(route, "relay", ["no worker can be reached, so all rows pass through the dispatcher"])
         route.doubtful = True
-        for name in others:
-            with contextlib.suppress(OSError):
-                return self._open(route, name)
-        return self._open(route, last)
+        return next(filter(None, map(attempt, others)), None) or self._open(route, last, failures)
+
+    def _tell_of_fallback(self, worker: str, transport: Transport) -> None:
+        """A warning for the first worker with each protocol; a firewall is often the same for hundreds."""
+        with self._lock:
+            fallback, transport.fallback, route = transport.fallback, None, self._routes.get(worker)
+            if fallback and route:
+                protocol, why = fallback
+                level = logging.DEBUG if protocol in self._fallbacks else logging.WARNING
+                self._fallbacks.add(protocol)
+                _log.log(
+                    level, "Reading the worker at %s over %s, which is slower: %s", route.info.address, protocol, why
+                )
 
     def _cut_off(self, route: _Route) -> bool:
         """Whether the relay is the only way to this worker and to all others."""
@@ -157,7 +177,8 @@ class Routes:
             return False
         return self._reach.cut_off(route.info, [each.info for each in routes])
 
-    def _open(self, route: _Route, protocol: str) -> Transport:
+    def _open(self, route: _Route, protocol: str, failures: list[str]) -> Transport:
+        """`failures` say why no faster protocol is used."""
         info, credentials = route.info, self._credentials
         transport: Transport
         if protocol == "shm":
@@ -168,7 +189,6 @@ class Routes:
             transport = GrpcTransport(info.address, credentials, self._compression)
         else:
             transport = RelayTransport(self._relay or "", info.id, credentials, self._compression)
-            if route.protocol != protocol:
-                _log.info("No worker can be reached; reading %s through the dispatcher", info.address)
+        transport.fallback = (protocol, "; ".join(failures)) if failures else None
         route.protocol, route.doubtful = protocol, protocol == "relay"
         return transport

@@ -31,6 +31,7 @@ class Transport(abc.ABC):
     """One connection, used by one thread at a time. Sending apart from receiving lets workers overlap."""
 
     lends = False  # whether pieces are views of the worker's memory
+    fallback: tuple[str, str] | None = None  # its protocol and why no faster one is used, until that is logged
 
     @abc.abstractmethod
     def send(self, wanted: Wanted) -> None: ...
