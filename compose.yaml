@@ -3,6 +3,9 @@
 # docs/deployment.md lists the variables.
 name: dataset-service
 
+# Under sudo, `~` below is root's home, and the token would not be that of your scripts.
+x-under-sudo: ${SUDO_USER:+${XDG_CONFIG_HOME:?sudo hides your home, where your token is. Run `echo XDG_CONFIG_HOME=$$HOME/.config >> .env` without sudo, then try again}}
+
 x-build-arguments: &build-arguments
   PYTHON_VERSION: ${PYTHON_VERSION:-3.11}
   EXTRAS: ${DATASET_SERVICE_EXTRAS:-}
@@ -43,11 +46,14 @@ services:
 
   dispatcher:
     <<: *container
-    command: [dataset-dispatcher, --host=0.0.0.0, --plaintext, --port=5050, --http-port=5051, --work-dir=/state]
-    environment: *environment
+    command: [dataset-dispatcher, --host=0.0.0.0, --plaintext, --port=5050, --work-dir=/state]
+    environment:
+      <<: *environment
+      # The same inside as outside, so that `dataset-client dashboard` prints a link that works.
+      DATASET_SERVICE_HTTP_PORT: ${DATASET_SERVICE_HTTP_PORT:-5051}
     ports:
       - 127.0.0.1:${DATASET_SERVICE_PORT:-5050}:5050
-      - 127.0.0.1:${DATASET_SERVICE_HTTP_PORT:-5051}:5051
+      - 127.0.0.1:${DATASET_SERVICE_HTTP_PORT:-5051}:${DATASET_SERVICE_HTTP_PORT:-5051}
     volumes:
       - secret:/secret:ro
       - state:/state
@@ -70,7 +76,7 @@ services:
       - secret:/secret:ro
       - example:/example:ro
       # At the same path as on the host, so that a script's file names mean the same here.
-      - ${DATASET_SERVICE_DATA:-${PWD}}:${DATASET_SERVICE_DATA:-${PWD}}:${DATASET_SERVICE_DATA_MODE:-ro}
+      - ${DATASET_SERVICE_DATA:-${PWD:?set DATASET_SERVICE_DATA in .env to the folder of your data}}:${DATASET_SERVICE_DATA:-${PWD}}:${DATASET_SERVICE_DATA_MODE:-ro}
     healthcheck:
       <<: *health
       test: [CMD, python, -m, dataset_core.health, --ready, "127.0.0.1:5060"]

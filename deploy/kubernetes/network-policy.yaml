@@ -1,5 +1,5 @@
-# Traffic is not encrypted, so only the service's own pods, and trainers that carry the label
-# `dataset-service/client: "true"`, may connect. Prometheus may scrape from the namespace `monitoring`.
+# Traffic is not encrypted, so only the service's own pods, trainers that carry the label
+# `dataset-service/client: "true"`, and the nodes may connect. Prometheus may scrape from the namespace `monitoring`.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -17,6 +17,10 @@ spec:
         - podSelector:
             matchLabels:
               dataset-service/client: "true"
+        # A trainer with `hostNetwork: true`, as is usual on TPU nodes, has its node's address, and no label selects it.
+        # This is the range of the nodes in Google Cloud's default network. Set it to that of yours.
+        - ipBlock:
+            cidr: 10.128.0.0/9
       ports:
         - {port: 5050}
         - {port: 5060}

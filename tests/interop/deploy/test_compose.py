@@ -90,6 +90,21 @@ def test_only_the_dispatcher_is_published_and_only_on_loopback(project):
     assert published == {("dispatcher", "127.0.0.1")}
 
 
+def test_under_sudo_it_says_what_it_lacks_and_then_uses_the_users_token(tmp_path):
+    shutil.copy(ROOT / "compose.yaml", tmp_path)
+
+    def config():
+        sudo = {"PATH": os.environ["PATH"], "HOME": str(tmp_path / "root"), "SUDO_USER": "user"}
+        words = ["docker-compose", "config", "--format=json"]
+        return subprocess.run(words, cwd=tmp_path, env=sudo, capture_output=True, text=True)
+
+    remedy = re.search("Run `(.*)` without sudo", config().stderr)[1]
+    subprocess.run(["/bin/sh", "-c", remedy], cwd=tmp_path, env={"HOME": "/home/user"}, check=True)
+    services = json.loads(config().stdout)["services"]
+    assert services["token"]["volumes"][0]["source"] == "/home/user/.config"
+    assert services["worker"]["volumes"][-1]["target"] == str(tmp_path)
+
+
 def test_the_generated_token_belongs_to_the_hosts_user(project):
     token = project.home / ".config/dataset-service/token"
     assert {path.stat().st_uid for path in (token, token.parent, token.parent.parent)} == {USER}

@@ -1,5 +1,6 @@
 """The Kustomize output: valid by the Kubernetes schemas, consistent, and made of commands that work."""
 
+import ipaddress
 import os
 import subprocess
 
@@ -43,6 +44,10 @@ def test_selectors_ports_and_the_metric_name_what_exists(objects):
     commands = [word for pod in pods.values() for word in pod["spec"]["containers"][0]["command"]]
     listening = {int(word.partition("=")[2]) for word in commands if "port=" in word}
     assert {port["port"] for rule in policy["ingress"] for port in rule["ports"]} == listening
+    # A trainer on its node's network reaches all but the dashboard.
+    (rule,) = (rule for rule in policy["ingress"] if any("ipBlock" in peer for peer in rule["from"]))
+    assert ipaddress.ip_address("10.130.0.7") in ipaddress.ip_network(rule["from"][-1]["ipBlock"]["cidr"])
+    assert {port["port"] for port in rule["ports"]} == listening - {5051}
 
     autoscaler = objects["HorizontalPodAutoscaler"]["spec"]
     assert autoscaler["scaleTargetRef"]["name"] == objects["Deployment"]["metadata"]["name"]
