@@ -1,5 +1,7 @@
 """Reading and writing network addresses."""
 
+import ipaddress
+
 from dataset_core import checks
 
 WILDCARDS = ("0.0.0.0", "::")
@@ -14,6 +16,13 @@ def split(address: str) -> tuple[str, int]:
     if not host or "/" in host or not (port.isascii() and port.isdigit()) or not 0 < int(port) < 65536:
         raise ValueError(f"an address must be HOST:PORT, such as 'localhost:5050', got {address!r}")
     return host.strip("[]"), int(port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def of_service(service: str | tuple[str, str]) -> str:

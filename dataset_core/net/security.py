@@ -2,7 +2,6 @@
 
 import contextlib
 import hmac
-import ipaddress
 import os
 import secrets
 import ssl
@@ -14,6 +13,7 @@ import grpc
 
 from dataset_core import checks, limits
 from dataset_core.errors import AuthenticationError
+from dataset_core.net import addresses
 
 REFUSAL = (
     "the token is missing or wrong. Give every process the same DATASET_SERVICE_TOKEN; by default each "
@@ -119,11 +119,7 @@ def _system_authorities() -> bytes:
 
 
 def check_exposure(host: str, tls: TLS | None, plaintext: bool) -> None:
-    try:
-        loopback = ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        loopback = host == "localhost"
-    if not (loopback or tls or plaintext):
+    if not (addresses.is_loopback(host) or tls or plaintext):
         raise ValueError(
             f"listening on {host} would send the token and the data unencrypted. Set up TLS (--tls-cert, "
             "--tls-key), or pass --plaintext on a network that you trust."
