@@ -35,7 +35,7 @@ class IterableDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         source: A pipeline, which the ranks of `torch.distributed` divide; or a dataset, which is read as it is.
         device: Where to move the tensors, ahead of the trainer.
         pin_memory: Whether to copy the tensors to page-locked memory, before any move.
-        prefetch: How many batches are kept ready. With 0 nothing runs in the background.
+        prefetch: How many batches a thread keeps ready as tensors. By default 2 if they are to be pinned or moved.
         consumer_index: With `num_consumers`, replaces the rank and the world size. Ranks with equal indexes get
             equal batches, as in tensor parallelism.
         num_consumers: The number of different shares of the rows.
@@ -48,7 +48,7 @@ class IterableDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         *,
         device: torch.device | str | int | None = None,
         pin_memory: bool = False,
-        prefetch: int = PREFETCH,
+        prefetch: int | None = None,
         consumer_index: int | None = None,
         num_consumers: int | None = None,
         **options: Any,
@@ -60,6 +60,8 @@ class IterableDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         except RuntimeError as error:
             raise ValueError(f"device={device!r} is not a PyTorch device: {error}") from None
         self._source, self._pin_memory, self._options = source, pin_memory, options
+        if prefetch is None:  # with nothing to copy, a thread would cost several times what it saves
+            prefetch = PREFETCH if pin_memory or (self._device and self._device.type != "cpu") else 0
         self._prefetch = checks.integer("prefetch", prefetch)
         self._feed: Feed[dict[str, Any]] | None = None
         self._opened_as = (0, 1)
