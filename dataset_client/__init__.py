@@ -43,6 +43,7 @@ from dataset_core.pipeline.readers import (
     read_parquet,
     read_text,
     read_tfrecord,
+    read_tokens,
     read_webdataset,
 )
 
@@ -93,6 +94,7 @@ __all__ = [
     "read_parquet",
     "read_text",
     "read_tfrecord",
+    "read_tokens",
     "read_webdataset",
     "register_dataset",
     "save",

@@ -12,6 +12,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from dataset_core import checks
@@ -43,6 +44,7 @@ __all__ = [
     "read_parquet",
     "read_text",
     "read_tfrecord",
+    "read_tokens",
     "read_webdataset",
 ]
 
@@ -226,6 +228,22 @@ def read_numpy(paths: PathArg | Mapping[str, PathArg], *, filesystem: Any = None
     columns = paths if isinstance(paths, Mapping) else {"data": paths}
     _names("the columns", list(columns))
     return Pipeline.from_source(NumpySource({name: FileSet.of(each, filesystem) for name, each in columns.items()}))
+
+
+def read_tokens(paths: PathArg, length: int, dtype: Any = None, *, filesystem: Any = None) -> Pipeline:
+    """Cuts files of token ids into sequences of `length`, in the column `tokens`. What is left of each is not read.
+
+    `dtype` is that of flat files, uint16 by default. Megatron's .idx, or a header of NumPy or llm.c, gives its own.
+    """
+    from dataset_core.sources.tokens import TokenSource
+
+    try:
+        kind = None if dtype is None else np.dtype(dtype)
+    except (TypeError, ValueError):
+        kind = np.dtype(object)
+    if kind is not None and kind.kind not in "iu":
+        raise ValueError(f'dtype must be one of NumPy\'s integer types, such as "uint16" or "int32", got {dtype!r}')
+    return Pipeline.from_source(TokenSource(FileSet.of(paths, filesystem), checks.integer("length", length, 1), kind))
 
 
 def from_indexable(dataset: Any, columns: Names = None, *, schema: Declared = None) -> Pipeline:
