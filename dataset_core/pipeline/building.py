@@ -18,12 +18,13 @@ from dataset_core.plan.levels import outline_of
 from dataset_core.plan.plan import Plan, Written
 from dataset_core.seeds import derive
 from dataset_core.sources.base import Source
+from dataset_core.stages.audio import DecodeAudio
 from dataset_core.stages.base import Stage
 from dataset_core.stages.bucketing import Bucket
 from dataset_core.stages.builtin import HashFilter, Select, Shuffle
 from dataset_core.stages.filling import FillNull
 from dataset_core.stages.functions import Filter, FlatMap, Map, MapBatches, is_class
-from dataset_core.stages.images import CHANNELS, DecodeImage, Framing
+from dataset_core.stages.images import CHANNELS, INTERPOLATIONS, DecodeImage, Framing
 from dataset_core.stages.packing import METHODS, OVERFLOWS, Pack
 from dataset_core.stages.sequences import Padding, checked_padding
 from dataset_core.stages.steps import MapStep
@@ -98,16 +99,35 @@ class Pipeline:
         ratio: tuple[float, float] = (3 / 4, 4 / 3),
         flip: bool = False,
         mode: str = "RGB",
+        interpolation: str | None = None,
+        mask: str | Iterable[str] = (),
         to: str | None = None,
     ) -> "Pipeline":
-        """Replaces a column of image files with upright uint8 pixels, (height, width, channels), named `to`.
+        """Replaces a column of image files or arrays with upright uint8 pixels, (height, width, channels), named `to`.
 
         `crop` is the part that is scaled to `size`: "center", after scaling the shorter side to `resize` if that is
         given; "random", with an area in `scale` and an aspect in `ratio`; or "none". `flip` mirrors half of them.
+        A column in `mask` gets the same crop and flip, and keeps its palette indices, as (height, width).
         """
         source, target = checks.text("column", column), checks.text("to", column if to is None else to)
-        framing = Framing.of(size, crop, resize, scale, ratio)
-        return self._then(DecodeImage(source, target, framing, bool(flip), checks.choice("mode", mode, CHANNELS)))
+        framing, masks = Framing.of(size, crop, resize, scale, ratio), checks.names("mask", mask)
+        if source in masks:
+            raise ValueError(f'{source!r} cannot be its own mask. To keep its palette indices, pass mode="P".')
+        ways = ("nearest",) if checks.choice("mode", mode, CHANNELS) == "P" else INTERPOLATIONS
+        way = checks.choice(f"interpolation, with mode={mode!r},", interpolation or ways[0], ways)
+        return self._then(DecodeImage(source, target, framing, bool(flip), mode, way, masks))
+
+    def decode_audio(
+        self, column: str = "audio", sample_rate: int | None = None, *, mono: bool = True, to: str | None = None
+    ) -> "Pipeline":
+        """Replaces a column of WAV, FLAC, MP3 or Ogg files with float32 samples, named `to`.
+
+        They are (time,) if `mono`, the mean of the channels, and else (time, channels). They are resampled to
+        `sample_rate`; without one, the column `<to>_rate` has each file's own.
+        """
+        source, target = checks.text("column", column), checks.text("to", column if to is None else to)
+        rate = None if sample_rate is None else checks.integer("sample_rate", sample_rate, 1)
+        return self._then(DecodeAudio(source, target, rate, bool(mono)))
 
     def pack(
         self,

@@ -14,13 +14,14 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from dataset_core.stages.images import Box, Frame
+from dataset_core.stages.images import CHANNELS, Box, Frame
 
 Pixels = NDArray[Any]
 
 # Some of Pillow's other readers run outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 _COLOUR_SPACES = {"RGB": "RGB", "L": "GRAY"}
+_FILTERS = {"bicubic": Image.Resampling.BICUBIC, "lanczos": Image.Resampling.LANCZOS, "area": Image.Resampling.BOX}
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive
 _START_MARKER, _END_MARKER, _SCAN_MARKER = b"\xff\xd8", b"\xff\xd9", 0xDA
 _SEGMENT = struct.Struct(">BBHBHHB")  # a marker, a size, and what follows them in a frame's header
@@ -35,22 +36,50 @@ class _Header(NamedTuple):
     height_at: int  # its place in the file
 
 
-def decode(data: bytes | None, mode: str, frame: Frame, flip: bool, out: Pixels | None) -> Pixels:
+def decode(data: bytes | Pixels, mode: str, interpolation: str, frame: Frame, flip: bool, out: Pixels | None) -> Pixels:
     """The box that `frame(height, width)` picks from the upright image, scaled into `out` if that is given."""
-    if not data:
-        raise ValueError("it is null or empty")
-    pixels = _plain_png(data, mode, frame) if data.startswith(_PNG_START) else _quickly(data, mode, frame, out)
-    if pixels is None:
-        pixels = _with_pillow(data, mode, frame, out)
+    pixels = _box(data, mode, frame, None if interpolation == "nearest" else out)  # which must not average
     if out is None:
         return pixels[:, ::-1] if flip else pixels
     if pixels.shape == out.shape:
         out[...] = pixels
-    else:
+    elif interpolation == "bilinear":
         _resize(pixels, out)
+    elif interpolation == "nearest":
+        cv2.resize(pixels, out.shape[1::-1], out, interpolation=cv2.INTER_NEAREST_EXACT)
+    else:  # OpenCV's would alias when they shrink
+        out[...] = np.atleast_3d(np.asarray(_as_image(pixels).resize(out.shape[1::-1], _FILTERS[interpolation])))
     if flip:
         cv2.flip(out, 1, out)
     return out
+
+
+def _box(data: bytes | Pixels, mode: str, frame: Frame, out: Pixels | None) -> Pixels:
+    """A JPEG's may come at a smaller scale, which is still no smaller than `out`."""
+    if isinstance(data, np.ndarray):
+        pixels = np.atleast_3d(data)
+        if pixels.shape[2] > 4:
+            raise ValueError(f"its shape is {data.shape}; the channels must come last, and be 4 at most")
+        pixels = _cropped(pixels, frame(*pixels.shape[:2]), 1)
+        if mode == "P":
+            return _indices(pixels)
+        return pixels if pixels.shape[2] == CHANNELS[mode] else _upright(_as_image(pixels), mode)
+    quick = None
+    if mode != "P":
+        quick = _plain_png(data, mode, frame) if data.startswith(_PNG_START) else _quickly(data, mode, frame, out)
+    return _with_pillow(data, mode, frame, out) if quick is None else quick
+
+
+def _as_image(pixels: Pixels) -> Image.Image:
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+
+
+def _indices(pixels: Pixels) -> Pixels:
+    if pixels.shape[2] != 1 or pixels.dtype.kind not in "biu":
+        raise ValueError(f"it has {pixels.shape[2]} channel(s) of {pixels.dtype}, and indices need a palette or grey")
+    if pixels.dtype != np.uint8 and not 0 <= pixels.min() <= pixels.max() <= 255:
+        raise ValueError(f"its values run from {pixels.min()} to {pixels.max()}, and indices must fit in uint8")
+    return (pixels != 0 if pixels.dtype == bool else pixels).astype(np.uint8, copy=False)
 
 
 def _resize(pixels: Pixels, out: Pixels) -> None:
@@ -147,6 +176,8 @@ def _with_pillow(data: bytes, mode: str, frame: Frame, out: Pixels | None) -> Pi
 
 def _upright(image: Image.Image, mode: str) -> Pixels:
     ImageOps.exif_transpose(image, in_place=True)
+    if mode == "P":
+        return _indices(np.atleast_3d(np.asarray(image)))
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):  # `convert` would clip these
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):

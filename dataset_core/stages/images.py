@@ -4,7 +4,6 @@ import functools
 import itertools
 import math
 import numbers
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +13,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dataset_core import checks
+from dataset_core.arrays.casts import cast
+from dataset_core.arrays.padding import Arrays, axes_of
 from dataset_core.arrays.to_arrow import to_arrow
+from dataset_core.arrays.to_numpy import to_values
 from dataset_core.arrays.types import RaggedTensorType
-from dataset_core.errors import SchemaError, ShippingError, SourceError
-from dataset_core.stages.base import Stage, StageRun
+from dataset_core.errors import SchemaError
+from dataset_core.stages.base import StageRun
+from dataset_core.stages.decoding import Decode, files_in, holds_files
 
 Box = tuple[int, int, int, int]  # top, left, height, width
 Frame = Callable[[int, int], Box]  # of an image's height and width
-CHANNELS = {"RGB": 3, "L": 1}
+CHANNELS = {"RGB": 3, "L": 1, "P": 1}
+INTERPOLATIONS = ("bilinear", "nearest", "bicubic", "lanczos", "area")
 _CROP_ATTEMPTS = 10
 _DRAWS = 3 + 2 * _CROP_ATTEMPTS  # for each image: the flip, the crop's place, then an area and a ratio per attempt
 
@@ -89,104 +93,107 @@ def _interval(name: str, value: Any, most: float) -> tuple[float, float]:
     return float(value[0]), float(value[1])
 
 
-def _has_paths(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_struct(kind) and "path" in kind.names)
+def _holds_pixels(kind: pa.DataType, *, indices: bool) -> bool:
+    shape, element = axes_of(kind)
+    return len(shape) in (2, 3) and bool(pa.types.is_integer(element) if indices else element == pa.uint8())
 
 
-def _from_path(image: pa.Scalar) -> bytes | None:
-    """Hugging Face stores an image that is a local file as its path alone."""
-    if not (image.is_valid and _has_paths(image.type) and (path := image["path"].as_py())):
-        return None
-    if not os.path.isabs(path):
-        raise ValueError(
-            f"it holds no bytes, only the path {path!r}, which is not an absolute one on a disk. Put the file's bytes "
-            "in the column with a `map` first"
-        )
-    if not os.path.isfile(path):
-        raise ValueError(f"it holds no bytes, only the path {path!r}, and this worker has no such file")
-    with open(path, "rb") as file:
-        return file.read()
+def _images_in(column: pa.Array, name: str) -> Iterator[Callable[[], Any]]:
+    """For each row, a function that gives its file or its pixels, or raises."""
+    if holds_files(column.type):
+        return files_in(column)
+    shape, element = axes_of(column.type)
+    if None in shape[1:] and not isinstance(column.type, RaggedTensorType):  # lists within lists
+        column = Arrays.of(column, name).as_arrow(RaggedTensorType(element, len(shape)), name)
+    return (functools.partial(_present, pixels) for pixels in to_values(column, name))
+
+
+def _present(pixels: NDArray[Any] | None) -> NDArray[Any]:
+    if pixels is None or not pixels.size:
+        raise ValueError("it is null or empty")
+    return pixels
 
 
 @dataclass(frozen=True, eq=False)
-class DecodeImage(Stage):
-    source: str
-    target: str
+class DecodeImage(Decode):
+    medium, extra = "image", "images"
+
     framing: Framing
     flip: bool
     mode: str
+    interpolation: str = "bilinear"
+    masks: tuple[str, ...] = ()
 
-    @property
-    def structure(self) -> str:
-        return "decode_image"
-
-    @property
-    def keeps_count(self) -> bool:
-        return True
-
-    @property
-    def code(self) -> Callable[..., Any]:
-        """Its options count as code: a job's clients must agree on them, and a resumed run may change them."""
-        return self.apply
-
-    def set_up(self) -> Callable[..., Any]:
-        try:
-            from dataset_core.stages.image_codecs import decode
-        except ImportError as error:
-            raise ShippingError(
-                f"decode_image needs its codecs: install dataset-service with the extra `images` on workers ({error})"
-            ) from error
-        return decode
+    def __post_init__(self) -> None:
+        """A snapshot is known by a digest of the fields, and those of release 0.2 had neither of these."""
+        for name in ("interpolation", "masks"):
+            if getattr(self, name) == getattr(DecodeImage, name):
+                del vars(self)[name]
 
     def output_schema(self, schema: pa.Schema) -> pa.Schema:
-        kind = self.column(schema, self.source).type
-        inner = kind.field("bytes").type if pa.types.is_struct(kind) and "bytes" in kind.names else kind
-        by_path = pa.types.is_null(inner) and _has_paths(kind)
-        if not (inner in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(inner) or by_path):
-            raise SchemaError(f"decode_image: column {self.source!r} is {kind}, and must hold the bytes of image files")
-        if self.target != self.source and self.target in schema.names:
-            raise SchemaError(f"decode_image: the column {self.target!r} exists already; pass another name as to=")
-        size, channels = self.framing.size, CHANNELS[self.mode]
-        pixels = pa.fixed_shape_tensor(pa.uint8(), (*size, channels)) if size else RaggedTensorType(pa.uint8(), 3)
-        return schema.set(schema.get_field_index(self.source), pa.field(self.target, pixels))
+        for name in (self.source, *self.masks):
+            kind = self.column(schema, name).type
+            if not (holds_files(kind) or _holds_pixels(kind, indices=name in self.masks or self.mode == "P")):
+                raise SchemaError(
+                    f"decode_image: column {name!r} is {kind}, and must hold the bytes of image files, or uint8 arrays "
+                    "of shape (height, width) or (height, width, channels)"
+                )
+        for name in self.masks:
+            schema = schema.set(schema.get_field_index(name), pa.field(name, self._type()))
+        return self.replaced(schema, self._type(CHANNELS[self.mode]))
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
         schema, size = run.schema or self.output_schema(batch.schema), self.framing.size
-        files = column = batch[self.source]
-        files = files.flatten()[files.type.get_field_index("bytes")] if pa.types.is_struct(files.type) else files
-        images: Any = [None] * len(batch)
-        if size:  # Arrow's pool reuses its pages, which fresh NumPy memory would not
-            shape = (len(batch), *size, CHANNELS[self.mode])
-            images = np.frombuffer(pa.allocate_buffer(math.prod(shape)), np.uint8).reshape(shape)
-        kept, count = np.zeros(len(batch), bool), 0
         draws = np.concatenate([np.random.default_rng(seed).random((len(rows), _DRAWS)) for rows, seed in run.draws()])
-        batch, files, kept = batch[: len(draws)], files[: len(draws)], kept[: len(draws)]
-        flips = (self.flip & (draws[:, 0] < 0.5)).tolist()
-        for row, (file, frame, flip) in enumerate(zip(files, self.framing.boxes(draws), flips, strict=True)):
+        batch, names = batch[: len(draws)], (self.source, *self.masks)
+        outputs = [self._room(len(batch), CHANNELS[self.mode]), *(self._room(len(batch)) for _ in self.masks)]
+        rows = zip(*(_images_in(batch[name], name) for name in names), strict=True)
+        kept, count, flips = np.zeros(len(batch), bool), 0, (self.flip & (draws[:, 0] < 0.5)).tolist()
+        ways = [(self.mode, self.interpolation), *[("P", "nearest")] * len(self.masks)]
+        for row, (images, frame, flip) in enumerate(zip(rows, self.framing.boxes(draws), flips, strict=True)):
+            frame = _alike(frame) if self.masks else frame
             try:
-                pixels = run.tool(
-                    file.as_py() or _from_path(column[row]), self.mode, frame, flip, images[count] if size else None
-                )
+                for name, image, way, output in zip(names, images, ways, outputs, strict=True):
+                    pixels = run.tool.decode(image(), *way, frame, flip, np.atleast_3d(output[count]) if size else None)
+                    if not size:
+                        output[count] = pixels[..., 0] if name in self.masks else pixels
             except Exception as cause:
-                if run.block.reject(self._unreadable(batch, row, cause, run), row):
+                if self.reject(batch, name, row, cause, run):
                     continue
                 break
-            if not size:
-                images[count] = pixels
             kept[row], count = True, count + 1
         if count < len(batch):
             run.block.note_survivors(kept)
             batch = batch.filter(kept)
         if not count:
             return None
-        place = schema.get_field_index(self.target)
-        return batch.set_column(place, schema.field(place), to_arrow(images[:count], self.target, schema.types[place]))
+        for name, output in zip((self.target, *self.masks), outputs, strict=True):
+            field = schema.field(name)
+            array = cast(to_arrow(output[:count], name, field.type), field.type)
+            batch = batch.set_column(schema.get_field_index(name), field, array)
+        return batch
 
-    def _unreadable(self, batch: pa.RecordBatch, row: int, cause: Exception, run: StageRun) -> SourceError:
-        names = "".join(f" ({batch[name][row]})" for name in ("path", "__key__") if name in batch.schema.names)
-        error = SourceError(
-            f"decode_image cannot read {self.source!r} in {run.block.where(row)}{names}: {cause}. "
-            "Remove the image, or pass over such rows with skip_errors(n)."
-        )
-        error.__cause__ = cause
-        return error
+    def _type(self, *channels: int) -> pa.DataType:
+        if self.framing.size is None:
+            return RaggedTensorType(pa.uint8(), 2 + len(channels))
+        return pa.fixed_shape_tensor(pa.uint8(), (*self.framing.size, *channels))
+
+    def _room(self, count: int, *channels: int) -> Any:
+        if self.framing.size is None:
+            return [None] * count
+        # Arrow's pool reuses its pages, which fresh NumPy memory would not.
+        shape = (count, *self.framing.size, *channels)
+        return np.frombuffer(pa.allocate_buffer(math.prod(shape)), np.uint8).reshape(shape)
+
+
+def _alike(frame: Frame) -> Frame:
+    """The same, but only for images of the size that it is first asked about."""
+    first: list[tuple[int, int]] = []
+
+    def checked(height: int, width: int) -> Box:
+        first[:] = first or [(height, width)]
+        if first[0] != (height, width):
+            raise ValueError(f"its height and width are {(height, width)}, and its image's are {first[0]}")
+        return frame(height, width)
+
+    return checked

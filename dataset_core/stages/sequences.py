@@ -77,3 +77,8 @@ def padded(array: pa.Array, name: str, widths: NDArray[np.int64], pad: Padding) 
     runs = np.column_stack([lengths, widths - lengths]).reshape(-1)
     filled[np.tile([True, False], len(array)).repeat(runs)] = values
     return pa.ListArray.from_arrays(pa.array(np.append(0, widths.cumsum()), pa.int32()), filled, array.type)
+
+
+def check_added(stage: str, schema: pa.Schema, names: list[str]) -> None:
+    if taken := [name for name in names if name in schema.names]:
+        raise SchemaError(f"{stage} adds the column {taken[0]!r}, which exists already; rename yours")

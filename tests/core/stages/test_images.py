@@ -11,7 +11,7 @@ from PIL import Image
 import dataset_client as dc
 from benchmarks.harness import pipelines, workloads
 from dataset_core.stages.images import Framing
-from tests.core.stages.helpers import check_everywhere
+from tests.core.stages.helpers import check_everywhere, same
 from tests.support import ids
 
 
@@ -207,3 +207,75 @@ def test_an_image_that_holds_only_a_path(kind, tmp_path):
         read(tmp_path / "b.png")
     with pytest.raises(dc.SourceError, match=r"only the path 'a\.png'.*absolute"):
         read("a.png")
+
+
+def palette_mask(height=96, width=128):
+    """Each index tells its pixel's place among 8 by 8 cells, as red and green do in a scene."""
+    rows, columns = np.meshgrid(np.arange(height) * 8 // height, np.arange(width) * 8 // width, indexing="ij")
+    mask = Image.fromarray((rows * 24 + columns * 3).astype(np.uint8))
+    mask.putpalette(np.random.default_rng(0).integers(0, 256, 768, np.uint8).tobytes())
+    return mask
+
+
+def with_masks(images, masks):
+    return dc.from_arrow(pa.table({"id": range(len(images)), "image": images, "mask": masks}))
+
+
+def test_a_mask_gets_its_images_crop_and_flip_and_keeps_its_indices(service):
+    rows = with_masks([encoded(scene())] * 12, [encoded(palette_mask(), "PNG", transparency=3)] * 12)
+    options = {"size": (24, 32), "crop": "random", "flip": True}
+    with dc.distribute(rows.decode_image(mask="mask", **options).batch(12), service) as dataset:
+        (batch,) = dataset
+    assert batch["mask"].shape == (12, 24, 32) and batch["mask"].dtype == np.uint8
+    assert not (batch["mask"] % 3).any()
+    assert np.abs(batch["image"][..., 0] / 32 - 0.5 - batch["mask"] % 24 // 3).max() < 0.7
+    assert np.abs(batch["image"][..., 1] / 32 - 0.5 - batch["mask"] // 24).max() < 0.7
+    (alone,) = rows.decode_image(**options).batch(12)
+    np.testing.assert_array_equal(batch["image"], alone["image"])
+
+
+@pytest.mark.parametrize("mode", ["P", "L", "1", "I;16"])
+def test_mode_p_gives_the_stored_numbers(mode):
+    indices = np.asarray(palette_mask()) % (2 if mode == "1" else 255)
+    images = {"P": palette_mask(), "L": Image.fromarray(indices), "1": Image.fromarray(indices > 0)}
+    file = encoded(images.get(mode) or Image.fromarray(indices.astype(np.uint16)), "PNG")
+    assert distance(decoded(file, mode="P"), indices) == 0
+    assert distance(decoded(file, (48, 32), crop="none", mode="P"), indices[1::2, 2::4]) == 0
+
+
+def test_a_mask_that_does_not_fit_is_named_or_skipped():
+    masks = [encoded(each, "PNG") for each in (palette_mask(), palette_mask(90), scene())]
+    rows = with_masks([encoded(scene())] * 3, masks)
+    with pytest.raises(dc.SourceError, match=r"'mask' in row 1: .* are \(90, 128\), and its image's are \(96, 128\)"):
+        list(rows.decode_image(size=8, mask="mask"))
+    with pytest.raises(dc.SourceError, match="3 channel"):
+        list(rows.skip(2).decode_image(size=8, mask="mask"))
+    assert ids(rows.decode_image(size=8, mask="mask").skip_errors(2)) == [0]
+
+
+@pytest.mark.parametrize("size", [(30, 40), (200, 150)])
+@pytest.mark.parametrize("interpolation", ["nearest", "bicubic", "lanczos", "area"])
+def test_interpolations_are_pillows(interpolation, size):
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (90, 120, 3), np.uint8))
+    reference = image.resize(size[::-1], Image.Resampling[interpolation.upper().replace("AREA", "BOX")])
+    pixels = decoded(encoded(image, "PNG"), size, crop="none", interpolation=interpolation)
+    assert distance(pixels, np.asarray(reference)) == 0
+
+
+def test_decoded_arrays_are_cropped_as_their_files_would_be():
+    sizes = [(40 + 9 * i, 70 - i) for i in range(6)]
+    rows = with_masks(*([encoded(make(*size), "PNG") for size in sizes] for make in (scene, palette_mask)))
+    options = {"size": 16, "crop": "random", "flip": True, "mask": "mask"}
+    (twice,) = rows.decode_image(mask="mask").decode_image(**options).batch(6)
+    (once,) = rows.map(same).decode_image(**options).batch(6)
+    np.testing.assert_array_equal(twice["image"], once["image"])
+    np.testing.assert_array_equal(twice["mask"], once["mask"])
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "RGBA"])
+def test_arrays_of_any_channels_and_nested_lists(mode):
+    pixels, nested = np.asarray(scene(6, 8).convert(mode)), pa.list_(pa.list_(pa.uint8()))
+    lists = pa.array([pixels.tolist()], nested if mode == "L" else pa.list_(nested))
+    for rows in (dc.range(1).map(lambda _: {"image": pixels}), dc.from_arrow(pa.table({"image": lists}))):
+        (row,) = rows.decode_image()
+        assert distance(row["image"], np.asarray(Image.fromarray(pixels).convert("RGB"))) == 0
