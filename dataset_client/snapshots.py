@@ -15,6 +15,7 @@ from dataset_core.code_digest import code_digest
 from dataset_core.compute import released
 from dataset_core.errors import CheckpointError, ConflictError, DataServiceError
 from dataset_core.pipeline.building import Pipeline
+from dataset_core.plan.levels import outline_of
 from dataset_core.plan.plan import Plan, Written
 from dataset_core.snapshots import formats
 from dataset_core.snapshots.folder import Folder, Manifest, Part
@@ -59,7 +60,9 @@ def save(
         recipe["weights"] = weights
     old = released.saved_as(plan)
     write = Write(folder, recipe, old.selects if old else ())
-    saving = replace(plan, root=Written("stage", (plan.root,), stage=write))
+    # Straight after a source, groups would end with each of its row groups or files, however small those are.
+    rows = Written("concat", (plan.root,)) if outline_of(plan).root.op == "scan" else plan.root
+    saving = replace(plan, root=Written("stage", (rows,), stage=write))
     with distribute(Pipeline(saving), service, **options) as receipts:
         manifest = manifest_in(receipts.schema)
         with folder.errors("write"):

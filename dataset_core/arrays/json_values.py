@@ -10,7 +10,7 @@ import pyarrow as pa
 from dataset_core.errors import SchemaError
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Mapping):
@@ -18,7 +18,7 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"JSON has no form for a {type(value).__name__}")
 
 
-_encode = json.JSONEncoder(default=_plain).encode  # its ASCII escapes let a lone surrogate into Arrow's UTF-8
+_encode = json.JSONEncoder(default=plain).encode  # its ASCII escapes let a lone surrogate into Arrow's UTF-8
 
 
 def to_json(values: Sequence[Any], kind: pa.DataType | None = None) -> pa.Array:

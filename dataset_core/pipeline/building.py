@@ -13,6 +13,7 @@ from dataset_core.compute import local
 from dataset_core.compute.batches import BATCH_FORMATS, Batch
 from dataset_core.order.outline import Batching, Bucketing
 from dataset_core.order.windows import MOST_BUCKETS
+from dataset_core.pipeline import showing
 from dataset_core.pipeline.hints import NO_INDEX
 from dataset_core.plan.levels import outline_of
 from dataset_core.plan.plan import Plan, Written
@@ -38,7 +39,7 @@ class Pipeline:
     """A source and its transforms. Pass it to `distribute`, or iterate it to run it in this process.
 
     A function may be a class (or a `functools.partial` of one), which is built once per process. One
-    with an `rng` parameter is given a seeded `numpy.random.Generator`.
+    with an `rng` parameter is given a seeded `numpy.random.Generator`, and one with `epoch` the epoch's number.
     """
 
     plan: Plan
@@ -218,6 +219,17 @@ class Pipeline:
         """The files that the paths name now. Read this list to pin a folder that grows."""
         return sorted(file for source in self.plan.sources for file in source.files())
 
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns and their Arrow types. It lists the input, and runs the functions on a few rows, here."""
+        schema = showing.schema_of(self.plan)
+        return self.head(1).schema if schema is None else schema
+
+    def head(self, n: int = 5) -> pa.Table:
+        """The first `n` rows of epoch 0, computed in this process. After `batch`, those of the first batches."""
+        rows = showing.first_rows(self.iterate(batch_format="arrow"), checks.integer("n", n))
+        return (showing.schema_of(self.plan) or pa.schema([])).empty_table() if rows is None else rows
+
     def iterate(self, *, epoch: int = 0, batch_format: str = "numpy") -> Generator[Batch, None, None]:
         """Runs in this process, giving the batches that the service gives in that epoch."""
         checks.choice("batch_format", batch_format, BATCH_FORMATS)
@@ -240,7 +252,7 @@ class Pipeline:
         return outline_of(self.plan).root.endless
 
     def __repr__(self) -> str:
-        return f"<Pipeline {self.plan.root.spelled(str(self.plan.batching))}>"
+        return f"<Pipeline {showing.calls(self.plan)}>"
 
     def _with(self, **changes: Any) -> "Pipeline":
         return Pipeline(replace(self.plan, **changes))

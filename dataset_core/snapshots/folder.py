@@ -25,7 +25,7 @@ from dataset_core.sources.tree import Tree
 
 VERSION = 1
 MANIFEST = "_snapshot.json"
-_OURS = re.compile(r"part-[0-9a-f]{16}(-[0-9a-f]+){4}\.(parquet|arrow)|\.unfinished-[0-9a-f]{32}|_snapshot\.json")
+_OURS = re.compile(r"part-[0-9a-f]{16}(-[0-9a-f]+){4}\.(parquet|arrow|jsonl)|\.unfinished-[0-9a-f]{32}|_snapshot\.json")
 
 
 class Part(NamedTuple):

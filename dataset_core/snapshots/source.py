@@ -61,7 +61,7 @@ class SnapshotSource(Source):
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
         file, file_format = split.locator
         with self.folder.paths.reader(file) as reader:
-            for batch in formats.read(handles.unchecked(reader), file_format, schema.names, batch_rows):
+            for batch in formats.read(handles.unchecked(reader), file_format, schema, batch_rows):
                 reader.check()
                 yield batch
 

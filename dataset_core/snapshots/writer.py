@@ -45,6 +45,7 @@ class Write(Stage):
         self, rows: pa.Schema, sources: Sequence[Source], listings: Sequence[Listing], read: Sequence[pa.Schema]
     ) -> pa.Schema:
         """The schema of its output, which carries the manifest to begin with."""
+        formats.check(rows, self.recipe["format"])
         dates = list(map(_dates, sources))
 
         def inputs(schemas: Sequence[pa.Schema]) -> list[str]:
@@ -63,7 +64,6 @@ class Write(Stage):
         if not run.whole:
             return None
         manifest = manifest_in(run.schema)
-        # Named by its first row, as groups are not all of a size where they start afresh in each block of a source.
         first = run.block.first_row + int(run.block.origins[0])
         name = manifest.part_name(0, run.block.group_rows, *divmod(first, 1_000_000))
         with self.folder.errors("write"):

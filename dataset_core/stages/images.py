@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from dataset_core import checks
 from dataset_core.arrays.casts import cast
-from dataset_core.arrays.padding import Arrays, axes_of
+from dataset_core.arrays.padding import axes_of
 from dataset_core.arrays.to_arrow import to_arrow
 from dataset_core.arrays.to_numpy import to_values
 from dataset_core.arrays.types import RaggedTensorType
@@ -104,7 +104,7 @@ def _images_in(column: pa.Array, name: str) -> Iterator[Callable[[], Any]]:
         return files_in(column)
     shape, element = axes_of(column.type)
     if None in shape[1:] and not isinstance(column.type, RaggedTensorType):  # lists within lists
-        column = Arrays.of(column, name).as_arrow(RaggedTensorType(element, len(shape)), name)
+        column = cast(column, RaggedTensorType(element, len(shape)))
     return (functools.partial(_present, pixels) for pixels in to_values(column, name))
 
 

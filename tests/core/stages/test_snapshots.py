@@ -313,3 +313,40 @@ def test_the_command_survives_its_own_death_and_notices_a_changed_helper(tmp_pat
     (tmp_path / "helper.py").write_text("def double(x):\n    return x + x + 1\n")
     refused = run()
     assert refused.returncode == 1 and "its code was" in refused.stderr and "Traceback" not in refused.stderr
+
+
+def test_small_row_groups_do_not_make_small_files(service, tmp_path, out):
+    rows = dc.read_parquet(write_ids(tmp_path / "many", [20, 20], row_group_size=2))
+    save(rows, out, service)
+    assert len(stamps(out)) == 3
+    assert ids(dc.load(out)) == list(range(40))
+
+
+def test_json_lines_are_plain_json_and_load_with_their_types(service, out):
+    def columns(row, rng):
+        made = {name: value for name, value in varied(row, rng).items() if name != "half"}
+        return {**made, "text": "é\n\u2028", "chat": [{"role": "user", "n": None if row["id"] else 2**63}]}
+
+    rows = dc.range(20).map(columns)
+    assert save(rows, out, service, format="jsonl") == 20
+    lines = [json.loads(line) for file in sorted(out.glob("*.jsonl")) for line in file.read_bytes().splitlines()]
+    assert [line["id"] for line in lines] == list(range(20))
+    assert {name: lines[3][name] for name in ("text", "ragged", "picture", "time", "chat")} == {
+        "text": "é\n\u2028",
+        "ragged": [0, 1, 2],
+        "picture": [[1, 1], [1, 1]],
+        "time": "1970-01-01 00:00:03",
+        "chat": [{"role": "user", "n": None}],
+    }
+    assert dc.load(out).head(20).equals(rows.head(20))
+    assert ids(dc.read_json(out)) == list(range(20))
+    file = min(out.glob("*.jsonl"))
+    file.write_bytes(file.read_bytes().replace(b'"id"', b'"di"'))
+    with pytest.raises(dc.SourceError, match=file.name):
+        list(dc.load(out))
+
+
+def test_json_lines_refuse_bytes_before_writing(service, out):
+    with pytest.raises(dc.SchemaError, match="no form for the binary in column 'raw'"):
+        save(dc.range(3).map(lambda _: {"raw": b"x"}), out, service, format="jsonl")
+    assert not out.exists()
