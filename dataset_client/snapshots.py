@@ -60,9 +60,7 @@ def save(
         recipe["weights"] = weights
     old = released.saved_as(plan)
     write = Write(folder, recipe, old.selects if old else ())
-    # Straight after a source, groups would end with each of its row groups or files, however small those are.
-    rows = Written("concat", (plan.root,)) if outline_of(plan).root.op == "scan" else plan.root
-    saving = replace(plan, root=Written("stage", (rows,), stage=write))
+    saving = replace(plan, root=Written("stage", (_as_one_stream(plan),), stage=write))
     with distribute(Pipeline(saving), service, **options) as receipts:
         manifest = manifest_in(receipts.schema)
         with folder.errors("write"):
@@ -104,6 +102,11 @@ def _plan_to_save(pipeline: Pipeline) -> Plan:
     if pipeline._endless:
         raise ValueError("an endless pipeline cannot be saved. Write `repeat()` after `load`.")
     return replace(plan, root=root, batching=None)
+
+
+def _as_one_stream(plan: Plan) -> Written:
+    """Straight after a source, files would end with each of its row groups or files, however small those are."""
+    return Written("concat", (plan.root,)) if outline_of(plan).root.op == "scan" else plan.root
 
 
 def _steps(structure: str, stages: Sequence[Stage]) -> dict[str, Any]:
