@@ -3,7 +3,7 @@
     python examples/pack_text.py 'web/*.jsonl.gz' 'books/*.jsonl' --weights 0.7 0.3
 
 Each corpus is JSON Lines with a `text` field. Without any, it mixes two samples of code and prose from Python's own
-library. It needs `pip install 'tokenizers>=1'`, which downloads the tokenizer from the Hugging Face Hub.
+library. It needs `pip install transformers`, and downloads the tokenizer from the Hugging Face Hub.
 """
 
 import argparse
@@ -16,29 +16,22 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pyarrow as pa
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 import dataset_client as dc
 
 
-class Tokenize:
-    """Built once in each worker process."""
-
-    def __init__(self, definition: str) -> None:
-        self.tokenizer = Tokenizer.from_str(definition).compile()
-        self.end = self.tokenizer.token_to_id("<|endoftext|>")
-
-    def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, pa.Array]:
-        # A document that quotes the end marker does not end there.
-        encodings = self.tokenizer.encode_batch(batch["text"].tolist(), encode_special_tokens=True)
-        return {"tokens": pa.array([[*each.ids, self.end] for each in encodings], pa.list_(pa.int32()))}
+def tokenize(tokenizer: PreTrainedTokenizerBase, batch: dict[str, np.ndarray]) -> dict[str, pa.Array]:
+    # A document that quotes the end marker does not end there.
+    documents = tokenizer(batch["text"].tolist(), split_special_tokens=True, verbose=False)["input_ids"]
+    return {"tokens": pa.array([[*ids, tokenizer.eos_token_id] for ids in documents], pa.list_(pa.int32()))}
 
 
 def build(corpora: list[str], weights: list[float] | None, length: int, method: str) -> dc.Pipeline:
-    # The definition travels with the pipeline, so workers need no access to the Hub.
-    tokenize = functools.partial(Tokenize, Tokenizer.from_pretrained("openai-community/gpt2").to_str())
+    # The tokenizer travels with the pipeline, so workers need no access to the Hub.
+    to_tokens = functools.partial(tokenize, AutoTokenizer.from_pretrained("openai-community/gpt2"))
     packed = [
-        dc.read_json(corpus, "text").shuffle(seed=0).map_batches(tokenize).pack(length, method=method)
+        dc.read_json(corpus, "text").shuffle(seed=0).map_batches(to_tokens).pack(length, method=method)
         for corpus in corpora
     ]
     # Packing comes first, so the weights are shares of tokens. Each corpus repeats as often as its share needs.

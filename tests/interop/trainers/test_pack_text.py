@@ -1,4 +1,4 @@
-"""The text example, with the real GPT-2 tokenizer. It needs `tokenizers` and the Hugging Face Hub."""
+"""The text example, with the real GPT-2 tokenizer. It needs `transformers` and the Hugging Face Hub."""
 
 import json
 import re
@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 import dataset_client as dc
 from examples import pack_text
@@ -29,7 +29,7 @@ def test_segments_decode_to_the_documents_in_the_shares_asked_for(tmp_path, clus
         (tmp_path / name).write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     pipeline = pack_text.build([str(tmp_path / name) for name in corpora], [0.7, 0.3], 128, "best_fit")
     cluster.worker(processes=1)
-    tokenizer = Tokenizer.from_pretrained("openai-community/gpt2").compile()
+    tokenizer = AutoTokenizer.from_pretrained("openai-community/gpt2")
     found, tokens = set(), dict.fromkeys(corpora, 0)
     with dc.distribute(pipeline.take(500), cluster.target, timeout=DEADLINE) as dataset:
         for row in dataset:
