@@ -1,12 +1,18 @@
 """This process's place in a `torch.distributed` run."""
 
+import contextlib
 import os
+import socket
+import uuid
 from typing import Any
 
 import torch.distributed as dist
 
 from dataset_client.launch.shared_cluster import share_local_cluster
+from dataset_core import settings
 from dataset_core.errors import DataServiceError
+from dataset_core.net import addresses
+from dataset_core.seeds import derive
 
 
 def rank_and_size() -> tuple[int, int]:
@@ -19,8 +25,19 @@ def rank_and_size() -> tuple[int, int]:
 
 
 def program_name() -> str:
-    """The same on all ranks of a run, and different for runs that have a launcher each."""
-    return f"torch@{os.environ.get('MASTER_ADDR', '')}:{os.environ.get('MASTER_PORT', '')}"
+    """The same on all ranks of a run, and different for other runs. No rank waits for another to learn it.
+
+    MASTER_ADDR does not tell runs apart: on every machine and in every container, it may be localhost:29500.
+    """
+    if _initialized() and (group := dist.group.WORLD) is not None:
+        with contextlib.suppress(RuntimeError):  # the rank that kept the store has ended
+            # The first rank to get here names the run.
+            name = group.get_group_store().compare_set("dataset-service/run", "", uuid.uuid4().hex[:12])
+            return f"torch-{name.decode()}"
+    address = os.environ.get("MASTER_ADDR", "")
+    machine = (settings.host_id(), socket.gethostname()) if addresses.is_loopback(address) else ()
+    launch = [os.environ.get(name, "") for name in ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")]
+    return f"torch-{derive(address, *machine, *launch):016x}"
 
 
 def local_cluster() -> str:

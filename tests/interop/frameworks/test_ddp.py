@@ -1,5 +1,6 @@
 """Real `torch.distributed` ranks, and the local cluster that they share."""
 
+import contextlib
 import json
 import os
 import re
@@ -53,6 +54,24 @@ print(json.dumps([id for batch in dataset for id in batch["id"][batch["_valid"]]
         with open(server) as ended:
             assert select.select([ended], [], [], DEADLINE)[0]
     assert not list((tmp_path / "temporary").glob("dataset-service*"))
+
+
+def test_unrelated_runs_with_one_master_address_have_a_job_each(cluster, tmp_path):
+    text = """
+step = int(os.environ["STEP"])
+dataset = IterableDataset(dc.range(8).map(lambda row: {"id": step * row["id"]}).batch(2, "drop"))
+print(json.dumps([id for batch in dataset for id in batch["id"].tolist()]), flush=True)
+sys.stdin.read()
+"""
+    cluster.worker()
+    shared = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", "DATASET_SERVICE_ADDRESS": cluster.target}
+    with contextlib.ExitStack() as stack:
+        for step in (1, 10):
+            (folder := tmp_path / str(step)).mkdir()
+            run = stack.enter_context(ranks.started(program(text, folder), STEP=str(step), **shared))
+            found = [json.loads(rank.stdout.readline()) for rank in run]
+            assert found == [[step * id for id in ids] for ids in ([0, 1, 4, 5], [2, 3, 6, 7])]
+        assert [job.clients for job in cluster.dispatcher.status().jobs] == [2, 2]
 
 
 def test_all_ranks_learn_why_there_can_be_no_cluster(tmp_path):
