@@ -1,12 +1,14 @@
 """Feeding a loop that is written with Hugging Face's Accelerate. See docs/hugging-face.md."""
 
+import functools
+import itertools
 from collections.abc import Generator, Mapping
 from typing import Any, Self
 
 import torch
 from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderStateMixin
-from accelerate.utils import send_to_device
+from accelerate.utils import recursively_apply, send_to_device
 
 from dataset_client.feeds.feed import FeedIterator, Source
 from dataset_client.torch.dataset import IterableDataset
@@ -20,7 +22,7 @@ from dataset_core.pipeline.hints import HUGGING_FACE
 class Loader(DataLoaderStateMixin):  # type: ignore[misc]
     """Stands in for a prepared DataLoader: this rank's batches, on its device. Every rank makes one.
 
-    `accumulate` and `gather_for_metrics` see the epoch's end and its filler rows, and `save_state` and
+    `accumulate` sees the epoch's end, `gather_for_metrics` leaves out filler rows, and `save_state` and
     `load_state` keep its position. `prepare` leaves it as it is.
 
     Args:
@@ -39,6 +41,8 @@ class Loader(DataLoaderStateMixin):  # type: ignore[misc]
         self.dataset = share_of(source, accelerator, **options)
         self._owned = self.dataset is not source
         self.dataset.require_confirmation()
+        self._valid: torch.Tensor | None = None  # of the latest batch
+        accelerator.gather_for_metrics = functools.partial(_gather_real_rows, accelerator)
         if resumable:
             accelerator.register_for_checkpointing(self)
 
@@ -87,13 +91,16 @@ class Loader(DataLoaderStateMixin):  # type: ignore[misc]
     def _epoch(self, batches: FeedIterator[dict[str, Any]]) -> Generator[dict[str, Any], None, None]:
         """Holds one batch back, since Accelerate must know of the last one before it is used."""
         self.begin()
+        self.remainder = 0
         try:
             following = next(batches, None)
             while (batch := following) is not None:
                 following = next(batches, None)
                 self.dataset.confirm()
                 if following is None:
-                    self._finish(batch)
+                    self.dataset.set_epoch(self.dataset.dataset.iteration_counter.value)
+                    self.end_of_dataloader = True
+                self._valid = batch.get(VALID)
                 yield self._deliver(batch)
         finally:
             batches.close()
@@ -102,12 +109,26 @@ class Loader(DataLoaderStateMixin):  # type: ignore[misc]
     def _deliver(self, batch: dict[str, Any]) -> Any:
         return send_to_device(batch, self._accelerator.device)
 
-    def _finish(self, last: dict[str, Any]) -> None:
-        self.dataset.set_epoch(self.dataset.dataset.iteration_counter.value)
-        self.end_of_dataloader = True
-        if VALID in last:  # the ranks' batches lie end to end, so the fillers are last in what is gathered
-            real = torch.count_nonzero(last[VALID]).to(self._accelerator.device)
-            self.remainder = int(self._accelerator.reduce(real, "sum"))
+
+def _gather_real_rows(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
+    """Accelerate's own can cut fillers only from the end of the last step, and any batch may have some."""
+    gathered = type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
+    loader = accelerator.gradient_state.active_dataloader
+    if not isinstance(loader, Loader) or loader._valid is None:
+        return gathered
+    valid = accelerator.gather(loader._valid.to(accelerator.device)).bool()
+    if isinstance(gathered, list) and len(gathered) == len(valid) and (use_gather_object or not _is_tensors(gathered)):
+        return list(itertools.compress(gathered, valid.tolist()))
+    return recursively_apply(lambda rows: rows[valid] if rows.shape[:1] == valid.shape else rows, gathered)
+
+
+def _is_tensors(values: Any) -> bool:
+    """Whether it is a nest of nothing else, which Accelerate gathers tensor by tensor and not as objects."""
+    try:
+        recursively_apply(id, values, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True
 
 
 def share_of(

@@ -1,7 +1,6 @@
 """Hugging Face's Trainer, reading pipelines. See docs/hugging-face.md."""
 
 import contextlib
-import functools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -53,6 +52,7 @@ class _Collated(Loader):
 
     def _deliver(self, batch: dict[str, Any]) -> Any:
         real, fillers = rows_of(batch)
+        self._valid = None  # no filler goes further
         self.rows, self.all_rows = len(real), self.all_rows + len(real)
         if real:
             self._latest = real[:1]
@@ -184,16 +184,20 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, _Collated):
             return super().evaluation_loop(dataloader, *args, **kwargs)
-        gather = functools.partial(gather_unequal, self.accelerator)
         with (
             dataloader,
             _replaced(self, _evaluating=dataloader),
-            _replaced(self, gather_function=gather_object if self.args.eval_use_gather_object else gather),
+            _replaced(self, gather_function=self._gather),
             # Each rank's loss is then the mean over its own rows, and counts as often as `prediction_step` says.
             _replaced(self.args, average_tokens_across_devices=False, per_device_eval_batch_size=1),
         ):
             output = super().evaluation_loop(dataloader, *args, **kwargs)
-        return output._replace(num_samples=sum(gather_object([dataloader.all_rows])))
+        return output._replace(num_samples=sum(gather_object([dataloader.all_rows])) // self._model_ranks())
+
+    def _gather(self, values: Any) -> Any:
+        if self.accelerator.process_index % self._model_ranks():  # a neighbour has the same rows
+            values = no_rows(values)
+        return gather_object(values) if self.args.eval_use_gather_object else gather_unequal(self.accelerator, values)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         empty = isinstance(inputs, _NoRows)

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 import dataset_client as dc
 from dataset_client.torch import IterableDataset
 from dataset_client.torch.accelerate import Loader
+from dataset_client.torch.transformers import Trainer
 from tests.docs import pages
 from tests.interop.trainers.models import Line, SummedLine, filtered, row_losses, rows, trainer
 
@@ -115,6 +116,17 @@ def docs():
     return found
 
 
+def gathering():
+    """Fillers in the middle of the epoch."""
+    accelerator, found = Accelerator(cpu=True), {"tensors": [], "strings": [], "sums": []}
+    with Loader(accelerator, rows(5).batch(2, "pad").repeat(2)) as loader:
+        for batch in loader:
+            found["tensors"] += accelerator.gather_for_metrics([batch["ids"]] * 4)[3].tolist()
+            found["strings"] += accelerator.gather_for_metrics(batch["unused"])
+            found["sums"] += accelerator.gather_for_metrics(batch["ids"].sum()).tolist()
+    return found
+
+
 def other_ways():
     class Own(torch.utils.data.IterableDataset):
         def __init__(self, batches):
@@ -157,15 +169,20 @@ def other_ways():
 
 
 def one_model():
+    class Divided(Trainer):
+        def get_tp_size(self):
+            return 2
+
+    predicted = trainer("divided", Line(), kind=Divided).predict(rows(6)).predictions * 64
     with Loader(Accelerator(cpu=True), rows(6).batch(4), model_ranks=2) as loader:
-        return [batch["ids"].tolist() for batch in loader]
+        return [[batch["ids"].tolist() for batch in loader], predicted.tolist()]
 
 
 def main(folder):
     os.environ["LOCAL_RANK"] = rank = os.environ["RANK"]
     dist.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=2)
     os.chdir(folder)
-    scenarios = (training, prediction, language_model, docs, other_ways, one_model)
+    scenarios = (training, prediction, language_model, docs, gathering, other_ways, one_model)
     Path(f"{rank}.json").write_text(json.dumps({each.__name__: each() for each in scenarios}))
     dist.destroy_process_group()
 

@@ -103,6 +103,11 @@ def test_accelerate_sees_every_row_once_and_resumes_at_the_next_batch(folder):
         assert found["resumed"] == whole
 
 
+def test_accelerate_gathers_no_filler_from_any_step(folder):
+    expected = {"tensors": [1, 2, 3, 4, 5] * 2, "strings": list("12345") * 2, "sums": [3, 7, 5, 0] * 2}
+    assert results(folder, "gathering") == [expected] * 2
+
+
 def test_other_ways_raise_with_the_right_one(folder):
     for found in results(folder, "other_ways"):
         assert "Pass its pipeline" in found.pop("undivided")
@@ -110,4 +115,4 @@ def test_other_ways_raise_with_the_right_one(folder):
 
 
 def test_ranks_that_hold_one_model_get_the_same_batches(folder):
-    assert results(folder, "one_model") == [[[1, 2, 3, 4], [5, 6]]] * 2
+    assert results(folder, "one_model") == [[[[1, 2, 3, 4], [5, 6]], [1, 2, 3, 4, 5, 6]]] * 2
