@@ -14,6 +14,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from dataset_core import limits, release
 from dataset_core.errors import (
     AuthenticationError,
+    ConflictError,
     DataServiceError,
     DeadlineError,
     LimitError,
@@ -94,6 +95,20 @@ def translate(error: grpc.RpcError, peer: str) -> DataServiceError:
         kind, _, message = details.partition(": ")
         return from_failure(pb.Failure(kind=kind, message=message))
     return DataServiceError(f"{peer} answered {code.name}: {details}. Check that the address is right.")
+
+
+def refuse_old_dispatcher(channel: grpc.Channel, credentials: Credentials, peer: str, seconds: float) -> None:
+    """One from before 0.3 lets any release in, so its callers must turn away. Other failures are those of any call."""
+    request = health_pb2.HealthCheckRequest(service=release.HEADER)
+    try:
+        health_pb2_grpc.HealthStub(channel).Check(request, metadata=credentials.metadata, timeout=seconds)
+    except grpc.RpcError as error:
+        if error.code() != grpc.StatusCode.NOT_FOUND:
+            raise
+        raise ConflictError(
+            f"{peer} states no release, as those before 0.3 do, and this is release {release.RELEASE} of "
+            "dataset-service. Install the same release on the dispatcher, the workers and the trainers."
+        ) from None
 
 
 def refuse(context: grpc.ServicerContext, error: DataServiceError) -> NoReturn:
@@ -185,7 +200,8 @@ class Server:
         )
         self.health = health.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self.health, self.grpc)
-        self.health.set("", health_pb2.HealthCheckResponse.SERVING)
+        for name in ("", release.HEADER):  # the second says that it checks its callers' releases
+            self.health.set(name, health_pb2.HealthCheckResponse.SERVING)
         try:
             if credentials.tls:
                 self.port = self.grpc.add_secure_port(address, credentials.tls.server_credentials())
