@@ -41,24 +41,35 @@ def is_class(function: object) -> bool:
     return isinstance(function.func if isinstance(function, functools.partial) else function, type)
 
 
-def _wants_rng(function: Callable[..., Any]) -> bool:
+def _unbound(function: Callable[..., Any], name: str) -> inspect.Parameter | None:
     try:
-        parameter = inspect.signature(function).parameters.get("rng")
+        parameter = inspect.signature(function).parameters.get(name)
     except ValueError:  # some builtins have no signature
-        return False
-    bound = isinstance(function, functools.partial) and "rng" in function.keywords
-    return parameter is not None and not bound
+        return None
+    return None if isinstance(function, functools.partial) and name in function.keywords else parameter
+
+
+def _wants_epoch(function: Callable[..., Any]) -> bool:
+    """Not if it has one of its own, as `lambda row, epoch=epoch` does in a loop over epochs."""
+    parameter = _unbound(function, "epoch")
+    return parameter is not None and any(parameter.default is each for each in (parameter.empty, None, 0))
 
 
 class Tool(NamedTuple):
     function: Callable[..., Any]
     wants_rng: bool
+    wants_epoch: bool
     owned: Owned
     may_draw: bool
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Tool":
-        return cls(function, _wants_rng(function), *survey(function))
+        return cls(function, _unbound(function, "rng") is not None, _wants_epoch(function), *survey(function))
+
+
+def _uses_globals(run: StageRun) -> bool:
+    """Whether anything in the function, or in the objects that it is given, might draw a number other than by `rng`."""
+    return bool(run.tool.may_draw or run.block.held)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,10 +102,13 @@ class FunctionStage(Stage):
     def bind(self, run: StageRun, seed: int, reseed: Callable[[int], None]) -> Callable[[Any], Any]:
         """The function, with all that it draws from seeded."""
         tool: Tool = run.tool
-        reseed(seed)
+        if _uses_globals(run):
+            reseed(seed)
+        function = functools.partial(tool.function, epoch=run.block.epoch) if tool.wants_epoch else tool.function
         if not tool.wants_rng:
-            return tool.function
-        return functools.partial(tool.function, rng=new_generator(seed, quick=run.block.group_rows > 0))
+            return function
+        rng = new_generator(seed, quick=run.block.group_rows > 0)
+        return lambda given: function(given, rng=rng)  # a `partial` with a keyword costs 0.2 microseconds more a call
 
 
 class _RowFunction(FunctionStage):
@@ -129,10 +143,10 @@ class _RowFunction(FunctionStage):
         first, *others = columns.values()
         ahead, good, done = iter(first), np.ones(len(first), bool), 0
         rows = as_dicts(columns, [ahead, *others])
-        seeded = self.draws(run)
+        seeded, function = run.tool.wants_rng or _uses_globals(run), run.tool.function
         with self.borrow(run) as reseed:
             for stretch, seed in run.draws(made, seeded=seeded):
-                function = self.bind(run, seed, reseed) if seeded or not done else run.tool.function
+                function = self.bind(run, seed, reseed) if seeded or not done else function
                 while done < stretch.stop:
                     try:
                         call(itertools.islice(rows, stretch.stop - done), function)
@@ -145,10 +159,6 @@ class _RowFunction(FunctionStage):
                             return good[: done - 1]
                         good[done - 1] = False
         return good[:done]
-
-    def draws(self, run: StageRun) -> bool:
-        """Whether anything in the function, or in the objects that it is given, might draw a number."""
-        return bool(run.tool.wants_rng or run.tool.may_draw or run.block.held)
 
 
 def _from_user(error: Exception) -> Exception:

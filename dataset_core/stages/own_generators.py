@@ -33,7 +33,7 @@ Parts = Iterator[tuple[Any, Any]]
 def survey(function: object) -> tuple[Owned, bool]:
     """The generators that it reaches by attributes, items and variables, each under a hash of the way there.
 
-    Also whether it might draw from any generator: false only if all that it reaches is known not to.
+    Also whether it might draw from any generator but its `rng`: false only if all that it reaches is known not to.
     """
     called = getattr(function, "func", function)
     package = str(getattr(called, "__module__", "")).partition(".")[0]
@@ -57,7 +57,7 @@ def _is_quiet(value: Any, package: str) -> bool:
     kind = type(value)
     if kind is types.FunctionType:
         code, own = value.__code__, _is_own(value.__globals__, package)
-        return not (_imports(code) or _LOUD & global_names(code)) if own else value.__module__ in _QUIET
+        return not _is_loud(code) if own else value.__module__ in _QUIET
     if kind in (dict, list, tuple):
         return len(value) <= MOST_ITEMS or _is_data(value.values() if kind is dict else value)
     if kind in (set, frozenset):
@@ -81,9 +81,16 @@ def _is_data(items: Iterable[Any]) -> bool:
     return set(map(type, items)) <= {*_DATA, bool}
 
 
-def _imports(code: types.CodeType) -> bool:
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return dis.opmap["IMPORT_NAME"] in code.co_code[::2] or any(map(_imports, inner))
+def _is_loud(code: types.CodeType) -> bool:
+    """Whether it imports, or has a name that may lead to a generator. `rng.random` leads to the one it was given."""
+    for before, step in itertools.pairwise(dis.get_instructions(code)):
+        if step.opname == "IMPORT_NAME":
+            return True
+        if step.opcode in dis.hasname and step.argval in _LOUD:
+            on_rng = before.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and before.argrepr.split()[-1] == "rng"
+            if not (on_rng and step.opname in ("LOAD_ATTR", "LOAD_METHOD") and step.argval == "random"):
+                return True
+    return any(_is_loud(each) for each in code.co_consts if isinstance(each, types.CodeType))
 
 
 def _is_own_class(kind: type, package: str) -> bool:

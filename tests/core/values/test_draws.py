@@ -87,6 +87,8 @@ def test_only_a_function_that_cannot_draw_goes_unseeded():
     assert not survey(lambda row: {"x": np.sqrt(len(row["text"].split()))})[1]
     loud = [lambda: np.random.rand(), lambda: next(numbers), lambda: table["a"](), lambda: pa.scalar(1), imports]
     assert all(survey(function)[1] for function in loud)
+    assert not survey(lambda row, rng: {"x": np.sqrt(rng.random())})[1]
+    assert survey(lambda row, rng: {"x": rng.random() + np.random.random()})[1]
 
 
 def test_executors_hash_alike(monkeypatch):
