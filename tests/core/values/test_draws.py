@@ -87,8 +87,9 @@ def test_only_a_function_that_cannot_draw_goes_unseeded():
     assert not survey(lambda row: {"x": np.sqrt(len(row["text"].split()))})[1]
     loud = [lambda: np.random.rand(), lambda: next(numbers), lambda: table["a"](), lambda: pa.scalar(1), imports]
     assert all(survey(function)[1] for function in loud)
-    assert not survey(lambda row, rng: {"x": np.sqrt(rng.random())})[1]
-    assert survey(lambda row, rng: {"x": rng.random() + np.random.random()})[1]
+    # In a module that has not imported `random`:
+    assert not survey(eval("lambda row, rng: np.sqrt(rng.random())", {"np": np}))[1]
+    assert survey(eval("lambda row, rng: rng.random() + np.random.random()", {"np": np}))[1]
 
 
 def test_executors_hash_alike(monkeypatch):
