@@ -3,8 +3,9 @@
 A row is referred to by one int64: its batch's number in the high half and its row in the low half.
 """
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,20 +59,32 @@ def slices(batch: pa.RecordBatch, size: int) -> Iterator[pa.RecordBatch]:
 
 
 def take(batch: pa.RecordBatch, rows: NDArray[np.integer]) -> pa.RecordBatch:
+    return _take_of_all([batch], rows)
+
+
+def _take_of_all(batches: Sequence[pa.RecordBatch], rows: NDArray[np.integer]) -> pa.RecordBatch:
+    """Rows of the batches laid end to end. They are joined a column at a time, which is then still in cache."""
+    import pyarrow.compute as pc  # slow to import
+
+    table = pa.Table.from_batches(batches)
+    if len(rows) and not 0 <= rows.min() <= rows.max() < len(table):  # Arrow would check them again for each column
+        raise IndexError(f"rows {rows.min()} to {rows.max()} are not all among {len(table)}")
     indices = pa.Array.from_buffers(pa.from_numpy_dtype(rows.dtype), len(rows), [None, pa.py_buffer(rows)])
-    if not any(map(is_ragged, batch.schema.types)):
-        return batch.take(indices)
-    return pa.RecordBatch.from_arrays([_take(column, indices) for column in batch.columns], schema=batch.schema)
+    take_from = functools.partial(pc.take, indices=indices, boundscheck=False)
+    if len(rows) and table.num_columns and not any(map(is_ragged, table.schema.types)):
+        return take_from(table).combine_chunks().to_batches()[0]
+    columns = [each.chunk(0) if len(batches) == 1 else pa.concat_arrays(each.chunks) for each in table.columns]
+    return pa.RecordBatch.from_arrays([_take(column, take_from) for column in columns], schema=table.schema)
 
 
-def _take(array: pa.Array, indices: pa.Array) -> pa.Array:
+def _take(array: pa.Array, take_from: Callable[[pa.Array], pa.Array]) -> pa.Array:
     """Arrow moves a list value by value and a string all at once, so lists of numbers travel as strings."""
     numbers = is_ragged(array.type) and numpy_dtype(array.type.value_type).kind in "iuf"
     if not numbers or not len(values := array.values) or array.null_count or values.null_count:
-        return array.take(indices)
+        return take_from(array)
     width, offsets = values.type.byte_width, array.offsets.to_numpy()
     places = pa.py_buffer((offsets.astype(np.int64) + values.offset) * width)
-    taken = pa.Array.from_buffers(pa.large_binary(), len(array), [None, places, values.buffers()[1]]).take(indices)
+    taken = take_from(pa.Array.from_buffers(pa.large_binary(), len(array), [None, places, values.buffers()[1]]))
     _, places, data = taken.buffers()
     ends = np.frombuffer(places, np.int64, len(taken) + 1) // width
     if ends[-1] > np.iinfo(offsets.dtype).max:
@@ -89,4 +102,4 @@ def gather(pieces: Sequence[pa.RecordBatch], order: NDArray[np.int64] | None) ->
     if len(pieces) > 1 and pieces[0].nbytes >= LARGE_ROW_BYTES * len(pieces[0]):
         rows = list(itertools.chain.from_iterable(slices(piece, 1) for piece in pieces))
         return pa.concat_batches(list(map(rows.__getitem__, order.tolist())))
-    return take(pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces), order)
+    return _take_of_all(pieces, order)
