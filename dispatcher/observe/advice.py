@@ -38,6 +38,7 @@ class Measures:
     """Of one job."""
 
     capacity: Capacity
+    title: str = ""
     streams: int = 1  # the trainers that each need rows of their own; 0 if no epoch is being read
     recent: Tally = field(default_factory=Tally)  # since its workers last changed; it tells whether trainers wait
     longer: Tally = field(default_factory=Tally)  # for the estimate
@@ -62,7 +63,8 @@ def diagnose(job: Measures) -> pb.Diagnosis:
     if not job.streams:
         found.bound, found.verdict = "idle", "idle: no epoch is being read"
     elif not capacity.workers or (job.waiting_for and not only_slow):
-        found.bound, found.needed_executors = "waiting", job.held or max(1, job.occupied)
+        # More workers do nothing for a job that hangs, so its estimate lapses.
+        found.bound, found.needed_executors = "waiting", (job.held if job.longer.rows else 0) or max(1, job.occupied)
         found.waiting_for = job.waiting_for if capacity.workers else f"a worker{capacity.which}"
         found.verdict = f"waiting for {found.waiting_for}" + "; start one with dataset-worker" * (not capacity.workers)
     elif recent.seconds < FEWEST_SECONDS * job.streams or needed is None:
@@ -104,14 +106,15 @@ class Adviser:
             return self._count, "no workers: start one with dataset-worker" if none else "idle: no epoch is being read"
         self._count = self._number(active, capacity)
         short = self._say_what_to_add(active, capacity)
-        by_bound = {found.bound: found for _, found in reversed(active)}
-        if short and ("waiting" not in by_bound or self._count > capacity.workers):
+        bounds = {found.bound for _, found in active}
+        if short and ("waiting" not in bounds or self._count > capacity.workers):
             return self._count, short
-        if "waiting" in by_bound:
-            return self._count, by_bound["waiting"].verdict
-        if "measuring" in by_bound:
+        if "waiting" in bounds:  # the one that holds executors may be why the others wait
+            job, found = max(active, key=lambda each: (each[1].bound == "waiting", each[0].occupied))
+            return self._count, f"waiting: {job.title} waits for {found.waiting_for}"
+        if "measuring" in bounds:
             return self._count, "measuring"
-        if "delivery" in by_bound:
+        if "delivery" in bounds:
             return self._count, "delivery-bound: more workers will not help"
         spare = capacity.workers - self._count
         return self._count, f"trainer-bound: {f'remove {_workers(spare)}' if spare else 'the input keeps up'}"

@@ -228,6 +228,7 @@ class Monitor(Witness):
         steady, last = now - record.steady_since, series.growth(STALL_SECONDS)
         measures = Measures(
             capacity,
+            report.title(job.totals),
             streams=min(1, trainers) if job.settings.cross_trainer_cache else trainers,
             recent=series.growth(min(steady, RECENT_SECONDS)),
             longer=series.growth(LONGER_SECONDS),
@@ -251,7 +252,8 @@ class Monitor(Witness):
             since, opening = earlier.get(dataset, (state.now,))[0], dataset.record.opening
             attempts = [attempt for attempt in state.cluster.attempts.values() if attempt.subject is dataset]
             waiting_for = waits.of_dataset(dataset, attempts, state.now) if state.now > since else ""
-            measures = Measures(capacity_of(opening.settings, [opening.host]), waiting_for=waiting_for)
+            capacity, title = capacity_of(opening.settings, [opening.host]), report.title(self.of_dataset(dataset))
+            measures = Measures(capacity, title, waiting_for=waiting_for, occupied=len(attempts))
             judged.append((measures, advice.diagnose(measures)))
             self._starting[dataset] = (since, judged[-1][1])
         return judged

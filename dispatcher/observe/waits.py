@@ -60,7 +60,7 @@ def _place(stream: Stream, block: Block) -> str:
     if in_place and len(sink.blocks) == 1 and sink.parts:
         return _rows(stream, first.id, int(sink.parts[0][0]) % (1 << ROW_BITS), block.input_rows)
     others = f" and {len(sink.blocks) - 1:,} other places" if len(sink.blocks) > 1 else ""
-    return f"{block.input_rows:,} rows from {_place(stream, first)}{others}"
+    return f"{block.input_rows:,} rows from among {_place(stream, first)}{others}"
 
 
 def _rows(stream: Stream, block: BlockId, skip: int, count: int | None) -> str:

@@ -110,6 +110,13 @@ def test_a_job_that_is_short_of_tagged_workers_names_the_tag():
     assert advise(job, capacity=Capacity(9, 9, 0.1))[1:] == (4, "input-bound: add 3 workers with the tag ssd")
 
 
+def test_a_job_that_hangs_stops_asking_for_workers():
+    stalled = Tally(wait_seconds=10, seconds=10)
+    job = measures(run(900, 3)[0], Capacity(3, 3, 1), title="train", recent=stalled, waiting_for="row 7", occupied=2)
+    assert diagnose(replace(job, held=11)).needed_executors == 11
+    assert advise(replace(job, held=11, longer=stalled))[1:] == (2, "waiting: train waits for row 7")
+
+
 def test_noise_does_not_move_a_large_number():
     adviser, capacity = Adviser(), Capacity(200, 200, 0.4)
     jobs = [measures(run(appetite, 200)[0], capacity) for appetite in (8000, 8300, 7700, 8100, 4000)]

@@ -179,7 +179,8 @@ def test_each_job_that_is_stuck_says_what_it_waits_for(cluster, request, tmp_pat
         ],
     )
     waits = {job["name"]: job["waiting_for"] for job in found["jobs"]}
-    assert found["cluster"]["verdict"].startswith("waiting for ") and waits["tagged"] == "a worker with the tag GPU"
+    assert re.match("waiting: (first|later) waits for ", found["cluster"]["verdict"])
+    assert waits["tagged"] == "a worker with the tag GPU"
     assert waits["first"].startswith(f"the first rows of read_parquet({tmp_path}) through map(<lambda>) at test_status")
     first, last = re.match(rf"rows (\d+) to (\d+) of {tmp_path}/001.parquet through map", waits["later"]).groups()
     assert int(first) <= 777 <= int(last)

@@ -198,7 +198,7 @@ def test_stuck_jobs_say_what_they_wait_for(cluster, page, tmp_path):
             expect(job(page, "first")).to_contain_text(f"waiting for the first rows of read_parquet({tmp_path})")
             expect(job(page, "later")).to_contain_text(re.compile(rf"waiting for rows \d+ to \d+ of {tmp_path}/001"))
             expect(job(page, "tagged")).to_contain_text("waiting for a worker with the tag GPU")
-            expect(page.locator("#verdict")).to_contain_text("waiting for")
+            expect(page.locator("#verdict")).to_contain_text("waits for")
         finally:
             gate.open()
             cluster.worker(tags="GPU")
