@@ -25,6 +25,7 @@ _SUFFIXES = {
     "tfrecord": (".tfrecord", ".tfrecords", ".tfrec"),
     "webdataset": (".tar", ".tgz"),
     "numpy": (".npy",),
+    "tokens": (),  # any file may be named .bin
     "files": (".jpg", ".jpeg", ".png", ".webp", ".wav", ".flac", ".mp3"),
 }
 
