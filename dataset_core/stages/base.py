@@ -169,6 +169,11 @@ class Stage(abc.ABC):
     def code(self) -> Callable[..., Any] | None:
         return None
 
+    @property
+    def may_reject(self) -> bool:
+        """Whether it can find a row bad, which `skip_errors` then leaves out."""
+        return self.code is not None
+
     def expansion(self, before: pa.RecordBatch, after: pa.RecordBatch) -> float:
         """Output rows for each input row, judging by a sample. Filters count as passing everything."""
         return 1 if self.never_adds else len(after) / len(before)

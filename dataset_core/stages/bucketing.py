@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from dataset_core.errors import SchemaError
 from dataset_core.order.outline import Bucketing
@@ -30,6 +31,10 @@ class Bucket(Stage):
     @property
     def keeps_count(self) -> bool:
         return True
+
+    @property
+    def by_tokens(self) -> bool:
+        return False
 
     def output_schema(self, schema: pa.Schema) -> pa.Schema:
         fields = [self.column(schema, name) for name in self.bucketing.columns]
@@ -59,3 +64,14 @@ class Bucket(Stage):
             np.maximum(longest, lengths, out=longest)
         run.block.buckets = np.searchsorted(limits, longest).astype(np.uint8)
         return pa.RecordBatch.from_arrays(list(columns.values()), schema=schema)
+
+
+def as_steps(
+    rows: pa.RecordBatch, valid: NDArray[np.bool_], buckets: NDArray[np.int64], bucketing: Bucketing | None
+) -> pa.RecordBatch:
+    """Marks the real rows, and pads each to the length of its step's bucket."""
+    for name in bucketing.columns if bucketing else ():
+        assert bucketing is not None
+        place, widths = rows.schema.get_field_index(name), np.take(bucketing.lengths, buckets)
+        rows = rows.set_column(place, rows.field(place), sequences.padded(rows[name], name, widths, bucketing.pad))
+    return rows.append_column("_valid", pa.array(valid))
