@@ -177,11 +177,12 @@ class Computer:
         if cursor.advance(block.input_rows, sink) != block.input_rows:
             raise cursor.context.failure or DataServiceError("a block's anchor does not lead to its rows")
         self._own = {key: rows for key, rows in self._own.items() if self._is_still_of_use(key[0], sink)}
-        inputs, seeds = Gathering(sink, lambda pieces: self._get(pieces, fetch)), self._seeds(node, block.id)
+        below, seeds = node.inputs[0], self._seeds(node, block.id)
+        inputs = Gathering(sink, lambda pieces: self._get(pieces, fetch), borrowed=below.has_blocks)
         run = BlockRun("", "", self._skips, functools.partial(self.places.of_row, inputs), block.id.part, group)
         run.draw_rows, run.most_seconds = node.sizes.draw_rows or group, OVERRUN * seconds
-        # Stored inputs are gathered at once. A source's rows are read slice by slice, as their size is not known.
-        whole = self._take(node, inputs, 0, block.input_rows) if node.inputs[0].has_blocks else None
+        # The rows of a source with random access are read slice by slice, as their size is not known.
+        whole = self._take(node, inputs, 0, block.input_rows) if below.has_blocks or below.sizes.sequential else None
         made, stop = _Output(chain.stages, node.row_bytes), 0
         while stop < block.input_rows and run.stop is None:
             rows = made.next_slice(stop) if whole is None or chain.stages else block.input_rows
@@ -259,16 +260,24 @@ class Computer:
         batches = []
         for block, rows in pieces:
             if not self._nodes[block.id.node].stored:
-                read = self._scans[block.id.node].take(block.id, rows)
-                if read.failure:
-                    raise read.failure
-                batches.append(in_order_of(self._wanted[block.id.node], read.batch))
+                batches.append(self._from_source(block, rows))
+            elif (batch := next(found)) is None:
+                batches.append(picks.gather([picks.cut(self._again(block, fetch), rows)], None))
             else:
-                batch = next(found)
-                batches.append(
-                    picks.gather([picks.cut(self._again(block, fetch), rows)], None) if batch is None else batch
-                )
+                batches.append(batch)
         return batches
+
+    def _from_source(self, block: Block, rows: picks.Rows) -> pa.RecordBatch:
+        node = self._nodes[block.id.node]
+        if node.indexed:
+            read = self._scans[node.number].take(block.id, rows)
+            batch, error = read.batch, read.failure
+        else:
+            made = self._read(node, block.id)
+            batch, error = picks.cut(made.batch, rows), made.error
+        if error:
+            raise error
+        return in_order_of(self._wanted[node.number], batch)
 
     def _again(self, block: Block, fetch: Fetch) -> pa.RecordBatch:
         """An input that is not within reach. Some are kept, as the next blocks will want the same window."""

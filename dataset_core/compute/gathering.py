@@ -42,10 +42,12 @@ def as_steps(
 
 
 class Gathering:
-    """The rows that a cursor has listed."""
+    """The rows that a cursor has listed. Pieces that are `borrowed` are always copied."""
 
-    def __init__(self, sink: Sink, get: Callable[[Sequence[Piece]], list[pa.RecordBatch]]) -> None:
-        self.blocks, self._get = list(sink.blocks), get
+    def __init__(
+        self, sink: Sink, get: Callable[[Sequence[Piece]], list[pa.RecordBatch]], *, borrowed: bool = True
+    ) -> None:
+        self.blocks, self._get, self._borrowed = list(sink.blocks), get, borrowed
         only = sink.parts[0] if len(sink.parts) == 1 else None
         self._refs: range | Refs = only if isinstance(only, range) else sink.refs()
 
@@ -72,4 +74,6 @@ class Gathering:
         pieces = self._get([(self.blocks[number], rows) for number, rows in picked.pieces if number < len(self.blocks)])
         if filler is not None and len(pieces) < len(picked.pieces):
             pieces.append(picks.cut(filler, picked.pieces[-1][1]))
+        if len(pieces) == 1 and picked.order is None and filler is None and not self._borrowed:
+            return pieces[0]
         return picks.gather(pieces, picked.order)

@@ -22,7 +22,7 @@ DRAW_ROWS = 32
 FEWEST_GROUPS = 128  # so that small, costly data fills many cores
 PLACES = 32  # that a window has rows from
 WINDOW_ROWS = 40_000  # a window has more if they fit in its least bytes, and fewer if not in its most
-LEAST_WINDOW_BYTES = 128 * MIB
+LEAST_WINDOW_BYTES = 128 * MIB  # twice that of counted files, which are quicker to read
 MOST_WINDOW_BYTES = 1024 * MIB  # the inputs of a mix share this
 WHOLE = 1 << 30  # rows, as good as all
 
@@ -60,23 +60,26 @@ def settle(
     def source_bytes(node: Node) -> float:
         return max(32.0, *(sources[each.count or 0].row_bytes for each in node.walk() if each.op == "scan"))
 
-    def window_rows(row_bytes: float, budget: float) -> float:
-        return min(budget, max(LEAST_WINDOW_BYTES, WINDOW_ROWS * row_bytes)) / row_bytes
+    def window_rows(node: Node, budget: float, row_bytes: float = 0) -> float:
+        """Of a node's input as it was read, or of rows that a stage has made this large."""
+        counted = not row_bytes and all(scans[each.count or 0].counted for each in node.walk() if each.op == "scan")
+        row_bytes = row_bytes or source_bytes(node)
+        return min(budget, max(LEAST_WINDOW_BYTES * (1 + counted), WINDOW_ROWS * row_bytes)) / row_bytes
 
     def visit(node: Node, budget: float, window: float) -> Node:
         """`window` is that of a shuffle above which relies on this node's blocks coming in a random order."""
         sizes, own = node.sizes, measures[node.number]
         if node.op == "scan":
             asked = [stage.window_rows for stage in map(stages.__getitem__, node.stages) if isinstance(stage, Shuffle)]
-            window = window or (asked and asked[-1]) or window_rows(source_bytes(node), budget)
+            window = window or (asked and asked[-1]) or window_rows(node, budget)
             sizes = _of_scan(node, stream.spans(node), scans[node.count or 0], sources[node.count or 0], window)
         elif node.op == "level":
             own_stages = [stages[number] for number in node.stages]
             sizes = _of_level(own_stages, stream.estimate(node.inputs[0]), source_bytes(node), own)
         elif node.op in ("shuffle", "buckets"):
-            window = min(window_rows(source_bytes(node), budget), 1 << 20)
-            larger = own.row_bytes > 4 * source_bytes(node) and window_rows(own.row_bytes, budget) < window
-            window = _power_of_two(window_rows(own.row_bytes, budget) if larger else window)
+            window = min(window_rows(node, budget), 1 << 20)
+            larger = own.row_bytes > 4 * source_bytes(node) and window_rows(node, budget, own.row_bytes) < window
+            window = _power_of_two(window_rows(node, budget, own.row_bytes) if larger else window)
             window = (node.count or window) if node.op == "shuffle" else window
             # After `batch` it counts steps, whose size it must not depend on.
             sizes = Sizes(window_rows=node.count or PLACES if node.counts == "steps" else int(window))
@@ -86,7 +89,15 @@ def settle(
             sizes = Sizes(group_rows=1)
         reaches = node.op in ("shuffle", "level") and next(node.walk()).shuffled == "blocks"
         budget /= len(node.inputs) if node.op == "mix" else 1
-        return replace(node.resized(sizes), inputs=tuple(visit(each, budget, window * reaches) for each in node.inputs))
+        node = replace(node.resized(sizes), inputs=tuple(visit(each, budget, window * reaches) for each in node.inputs))
+        return replace(node, inputs=(replace(node.inputs[0], stored=False),)) if reads_itself(node) else node
+
+    def reads_itself(node: Node) -> bool:
+        """Whether a level does without level 0. Its groups are then so large that no split is read more than twice."""
+        if not (node.aligned and node.inputs[0].exact and node.inputs[0].sizes.sequential):
+            return False
+        spans = Spans(node.inputs[0], scans[node.inputs[0].count or 0])
+        return spans.blocks == len(spans.spans) and all(each.rows <= 2 * node.sizes.group_rows for each in spans.spans)
 
     return outline.with_root(visit(outline.root, MOST_WINDOW_BYTES, 0))
 
@@ -109,8 +120,10 @@ def _of_scan(node: Node, spans: Spans, info: pb.ScanInfo, source: SourceSizes, w
     rows = min(handy_rows(source.row_bytes), max(1, window / PLACES) if node.shuffled else math.inf)
     if info.single_reader:  # its rows are made by the user's code, which may be slow
         rows = min(rows, DRAW_ROWS**2, max(2 * DRAW_ROWS, spans.rows / FEWEST_GROUPS))
-    # A split that is nearly one block is read whole, so that no reader stays open for the rest.
-    block_rows = largest if info.counted and rows <= largest <= 2 * rows else _power_of_two(rows)
+    # A split is read whole, which is far quicker, even if that halves a window's places.
+    whole = largest <= (2 * rows if info.single_reader else 4 * handy_rows(source.row_bytes))
+    whole &= not node.shuffled or round(window / largest) >= PLACES / 2
+    block_rows = largest if info.counted and rows <= largest and whole else _power_of_two(rows)
     block_bytes = 2 * block_rows * source.row_bytes / source.scale
     sizes = replace(
         node.sizes,

@@ -43,23 +43,29 @@ _small_permutation = functools.lru_cache(8)(permutation)
 
 def _feistel(places: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
     """The network permutes the smallest square that holds `size`; the few values beyond it go round again."""
-    side = np.uint64(math.isqrt(size - 1) + 1)
+    side = math.isqrt(size - 1) + 1
     keys, half = [np.uint64(derive(seed, turn)) for turn in range(4)], np.uint64(32)
 
-    def encrypt(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    def mixed(right: NDArray[np.int64], key: np.uint64) -> NDArray[np.int64]:
+        return ((scramble(right.view(np.uint64) ^ key) >> half) * np.uint64(side) >> half).view(np.int64)
+
+    tables = [mixed(np.arange(side), key) for key in keys] if side < len(places) else None
+
+    def encrypt(values: NDArray[np.int64]) -> NDArray[np.int64]:
         left = values // side
         right = values - left * side
-        for key in keys:
-            left += (scramble(right ^ key) >> half) * side >> half
-            left, right = right, np.minimum(left, left - side)  # modulo `side`, as a negative difference wraps
+        for turn, key in enumerate(keys):
+            left += tables[turn].take(right) if tables else mixed(right, key)
+            total = left.view(np.uint64)
+            left, right = right, np.minimum(total, total - side).view(np.int64)  # a negative difference wraps
         return left * side + right
 
-    result = encrypt(places.view(np.uint64))
+    result = encrypt(places)
     outside = np.flatnonzero(result >= size)
     while len(outside):
         result[outside] = encrypt(result[outside])
         outside = outside[result[outside] >= size]
-    return result.view(np.int64)
+    return result
 
 
 def interleave(counts: NDArray[np.int64], start: int, stop: int) -> Refs:
