@@ -8,11 +8,13 @@ import itertools
 import json
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 
 import dataset_client as dc
+from dataset_client import snapshots
 from dispatcher import DispatchServer
 from tests.core.sources import writers
 from tests.golden.inputs import GOLDEN, write_inputs
@@ -39,8 +41,10 @@ def all_pipelines(folder, service):
         writers.write(folder / f"tfrecord/{number}.tfrecord", writers.tfrecord(records))
         writers.write(folder / f"arrow/{number}.arrow", writers.arrow(pa.table({"id": ids}), rows=50))
     parquet = dc.read_parquet(folder / "groups")
-    for file_format in ("parquet", "arrow"):
-        dc.save(parquet, folder / f"{file_format} snapshot", service, format=file_format, progress=False)
+    # An order belongs to its files, and the one pinned here to snapshots with a file for each row group.
+    with mock.patch.object(snapshots, "_as_one_stream", lambda plan: plan.root):
+        for file_format in ("parquet", "arrow"):
+            dc.save(parquet, folder / f"{file_format} snapshot", service, format=file_format, progress=False)
     many = dc.from_numpy({"id": np.arange(100_000)})
     rows = {
         **{name: each for name, each in pipelines(folder).items() if name not in LEFT_OUT},
