@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from dataset_core import limits
 from dataset_core.arrays import picks
+from dataset_core.arrays.types import fixed_shape
 from dataset_core.compute import released
 from dataset_core.compute.batches import with_valid
 from dataset_core.compute.chain import Chain, Passage
@@ -88,6 +89,7 @@ class Computer:
     ) -> None:
         self.stream, self._nodes, self._filler, self._chain_of = stream, stream.outline.nodes, filler, chain_of
         self._stages, self._skips = plan.stages, plan.skip_budget > 0
+        self.epoch = 0  # of the blocks that it is asked for; their laps do not tell it
         self._scans: dict[int, Scan] = {}
         self._schemas: dict[int, list[pa.Schema]] = {}  # of each node's input, then after each of its stages
         for node in self._nodes:
@@ -155,7 +157,7 @@ class Computer:
         run = BlockRun(
             scan.split(block).label, scan.place(block), self._skips, lambda row: scan.trace(block, int(numbers[row]))
         )
-        run.failure, reading = read.failure, time.perf_counter() - began
+        run.epoch, run.failure, reading = self.epoch, read.failure, time.perf_counter() - began
         passage = self._chain_of(node).run(read.batch, run, self._seeds(node, block), self._schemas[node.number][1:])
         first_skipped = read.first_skipped or run.first_skipped
         outcome = pb.Outcome(
@@ -180,12 +182,13 @@ class Computer:
         below, seeds = node.inputs[0], self._seeds(node, block.id)
         inputs = Gathering(sink, lambda pieces: self._get(pieces, fetch), borrowed=below.has_blocks)
         run = BlockRun("", "", self._skips, functools.partial(self.places.of_row, inputs), block.id.part, group)
-        run.draw_rows, run.most_seconds = node.sizes.draw_rows or group, OVERRUN * seconds
+        run.epoch, run.draw_rows, run.most_seconds = self.epoch, node.sizes.draw_rows or group, OVERRUN * seconds
         # The rows of a source with random access are read slice by slice, as their size is not known.
         whole = self._take(node, inputs, 0, block.input_rows) if below.has_blocks or below.sizes.sequential else None
         made, stop = _Output(chain.stages, node.row_bytes), 0
+        even = all(pa.types.is_primitive(fixed_shape(kind)[1]) for kind in self._schemas[node.number][0].types)
         while stop < block.input_rows and run.stop is None:
-            rows = made.next_slice(stop) if whole is None or chain.stages else block.input_rows
+            rows = made.next_slice(stop) if chain.stages or (whole is None and not even) else block.input_rows
             start, stop = stop, min(block.input_rows, stop + math.ceil(rows / group) * group)
             batch = self._take(node, inputs, start, stop) if whole is None else whole[start:stop]
             run.file, run.place = self.places.of_rows(node, inputs, start, stop)

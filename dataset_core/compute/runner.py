@@ -59,7 +59,7 @@ class Runner:
         self.close()
         self._description, self._prepared = description, pickles.loads(description.prepared)
 
-    def computer(self, outline: str, share: Share) -> Computer:
+    def computer(self, outline: str, share: Share, epoch: int = 0) -> Computer:
         """A checkpoint brings its own sizes, so readers of one dataset may differ in their outlines."""
         key = (outline, replace(share, index=0))
         if key not in self._computers:
@@ -69,6 +69,7 @@ class Runner:
             filler = pa.ipc.open_stream(self._description.filler).read_next_batch()
             chain_of = functools.partial(self._chain, old=stream.outline.old)
             self._computers[key] = Computer(stream, self._plan, self._prepared, filler, chain_of)
+        self._computers[key].epoch = epoch
         return self._computers[key]
 
     def close(self) -> None:
