@@ -150,6 +150,14 @@ class Bucketing:
     columns: tuple[str, ...]
     lengths: tuple[int, ...]
     pad: float | Mapping[str, float]
+    others: tuple[tuple[int, ...], ...] = ()  # if the columns after the first have lengths of their own
+    tokens: int = 0  # if batches are sized by how many of the first column's they hold
+
+    @property
+    def limits(self) -> dict[str, tuple[int, ...]]:
+        """Each column's length in each bucket."""
+        others = self.others or [self.lengths] * (len(self.columns) - 1)
+        return dict(zip(self.columns, [self.lengths, *others], strict=True))
 
 
 @dataclass(frozen=True)
@@ -225,5 +233,6 @@ class Outline:
             )
         batching = fields["batching"] and Batching(**fields["batching"])
         if bucketing := fields.get("bucketing"):
-            bucketing = Bucketing(tuple(bucketing["columns"]), tuple(bucketing["lengths"]), bucketing["pad"])
+            tuples = {name: tuple(bucketing[name]) for name in ("columns", "lengths")}
+            bucketing = Bucketing(**bucketing | tuples | {"others": tuple(map(tuple, bucketing.get("others", ())))})
         return Outline(node(fields["root"]), batching, fields["skip_budget"], bucketing, fields.get("old", False))

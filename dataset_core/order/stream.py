@@ -8,6 +8,7 @@ from typing import Any
 from dataset_core.errors import CheckpointError
 from dataset_core.order import windows
 from dataset_core.order.blocks import Block, BlockId, Known, Spans, State, handy_rows
+from dataset_core.order.budgets import Budget, Budgeted
 from dataset_core.order.cursor import Context, Cursor, Ledger, Sink
 from dataset_core.order.level import LevelCursor
 from dataset_core.order.mix import Mix, rows_until_first_ends
@@ -106,8 +107,12 @@ class Stream:
         if node.op == "shuffle":
             return windows.Shuffle(below, node.sizes.window_rows, unit, derive(node.seed, copy, lap))
         if node.op == "buckets":
-            steps = max(1, min(STEPS_PER_BUCKET * (node.count or 1), node.sizes.window_rows // step))
             seeds = [each.seed for each in node.walk() if each.op == "scan"]
+            if (how := self.outline.bucketing) and how.tokens:
+                budget = Budget(how.tokens, self.share.consumers)
+                rows = max(step, min(STEPS_PER_BUCKET * sum(budget.step_rows(how.lengths)), node.sizes.window_rows))
+                return Budgeted(below, rows, how.lengths, budget, derive(copy, lap, *seeds))
+            steps = max(1, min(STEPS_PER_BUCKET * (node.count or 1), node.sizes.window_rows // step))
             return windows.Buckets(below, steps, step, derive(copy, lap, *seeds))
         inner = below.build()
         return Slice(inner, 0, node.count, unit) if node.op == "take" else Slice(inner, node.count or 0, None, unit)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dataset_core.errors import CheckpointError
 from dataset_core.order.blocks import State
@@ -46,6 +47,9 @@ class _Windowed(Cursor):
     def arrange(self, window: Sink, rows: int, wanted: range) -> Refs:
         """Some rows of the window's new order."""
 
+    def study(self, window: Sink) -> None:
+        """Is shown each window before it is asked anything about it."""
+
     def length(self, rows: int) -> int:
         """How many rows a window gives that took these."""
         return rows
@@ -76,12 +80,13 @@ class _Windowed(Cursor):
     def prepare(self, need: Need, planner: Planner) -> None:
         size = math.prod(self._shape)
         inner = self._inner_at(self._before) if self._window or self._failed else self._inner
-        most = need.most if need.most == math.inf else math.ceil((self._row + need.most) / size) * size
-        rows = self._row + need.rows + size  # the next window fills as this one empties
+        passed = min(self._row, size)  # a window may give more rows than it took
+        most = need.most if need.most == math.inf else math.ceil((passed + need.most) / size) * size
+        rows = passed + need.rows + size  # the next window fills as this one empties
         own = planner.need(rows, most, need.share)
         own.bytes *= 2
         inner.prepare(own, planner)
-        need.cover(math.inf if own.met and need.most == math.inf else max(0, rows - own.rows - self._row))
+        need.cover(math.inf if own.met and need.most == math.inf else max(0, rows - own.rows - passed))
         need.most = 0 if own.met else need.most
 
     def state(self) -> State:
@@ -110,6 +115,7 @@ class _Windowed(Cursor):
         self._failed = self.context.blocked
         if self._failed or not self._rows:
             return None
+        self.study(window)
         digest = None if unread else self.digest(window)
         if self._row > self.length(self._rows) or (self._row and self._digest and digest and digest != self._digest):
             self._failed = True
@@ -160,10 +166,14 @@ class Buckets(_Windowed):
         super().__init__(below, steps, step)
         self._seed = seed
 
-    def arrange(self, window: Sink, rows: int, wanted: range) -> Refs:
+    def buckets_of(self, window: Sink) -> NDArray[np.uint8]:
         refs, tables = window.refs(), [block.outcome.buckets if block.outcome else b"" for block in window.blocks]
         starts = np.cumsum([0, *map(len, tables)])
-        buckets = np.frombuffer(b"".join(tables), np.uint8)[starts[refs >> ROW_BITS] + (refs & (1 << ROW_BITS) - 1)]
+        places: Refs = starts[refs >> ROW_BITS] + (refs & (1 << ROW_BITS) - 1)
+        return np.frombuffer(b"".join(tables), np.uint8)[places]
+
+    def arrange(self, window: Sink, rows: int, wanted: range) -> Refs:
+        refs, buckets = window.refs(), self.buckets_of(window)
         order, step = np.argsort(buckets, kind="stable"), self._shape[1]
         whole = order[: len(order) - len(order) % step].reshape(-1, step)
         whole[:] = whole[permutation(len(whole), derive(self._seed, self._number))]
