@@ -18,12 +18,14 @@ from dataset_client.expectations import Expectations, Expected
 from dataset_client.fetch.prefetcher import Prefetcher
 from dataset_client.iterator import EpochIterator, close_with, refuse_fork
 from dataset_client.options import CrossTrainerCache, IterationCounter, ShardingPolicy
+from dataset_client.wrappers import refuse_other_loaders
 from dataset_core import checks, report
 from dataset_core.arrays.types import Spec
 from dataset_core.errors import CheckpointError, DataServiceError, NotFoundError
 from dataset_core.net import addresses, rpc
 from dataset_core.net.security import TLS
 from dataset_core.order.outline import Outline
+from dataset_core.pipeline.hints import NO_INDEX
 from dataset_core.plan.plan import Plan
 from dataset_core.plan.shipping import pack
 from dataset_core.protos import service_pb2 as pb
@@ -129,6 +131,8 @@ class DataServiceDataset:
 
     def __iter__(self) -> EpochIterator:
         refuse_fork(self._pid)
+        if self._job_name:  # else it gives every rank all rows, which is what they expect
+            refuse_other_loaders()
         return EpochIterator(self._start_epoch)
 
     def __len__(self) -> int:
@@ -142,6 +146,9 @@ class DataServiceDataset:
                 "JSON, and after a filter or a function that may change the number of rows"
             )
         return membership.share.in_rows_of(membership.stream.outline.root).steps_in(int(rows))
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise TypeError(f"a dataset cannot be indexed: {NO_INDEX}")
 
     def __bool__(self) -> bool:
         return True
