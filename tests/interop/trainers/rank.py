@@ -156,6 +156,9 @@ def other_ways():
         "predict": lambda: trainer("other", Line(), kind=transformers.Trainer).predict(dataset),
         "unprepared": lambda: trainer("other", Line(), kind=Unprepared).predict(DataLoader(dataset, batch_size=None)),
         "loader": lambda: trainer("other", Line(), kind=Unprepared).predict(loader),
+        "a share inside another": lambda: prepared(Own(dataset.dataset), dispatch_batches=False),
+        "a share": lambda: trainer("other", Line(), dataset.dataset, transformers.Trainer).train(),
+        "a pipeline": lambda: trainer("other", Line(), pipeline, transformers.Trainer, max_steps=1).train(),
         "undivided": lambda: Loader(accelerator, dc.distribute(pipeline)),
     }
     found = dict.fromkeys(ways, "")
