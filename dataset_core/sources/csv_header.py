@@ -1,4 +1,4 @@
-"""Telling from a sample that a CSV file has no header, or that its columns were not told apart."""
+"""Telling from a sample that a CSV file is not the plain table that it would be read as."""
 
 import re
 
@@ -75,3 +75,31 @@ def check_delimiter(sample: pa.RecordBatch, file: str) -> None:
                     f"{file} has none of the usual delimiters, but each line holds {mark!r}, as in {lines[1][:60]!r}. "
                     f"Pass delimiter={mark!r}{padded}, or delimiter=',' if it has one column."
                 )
+
+
+def check_text_column(sample: pa.RecordBatch, name: str, file: str) -> None:
+    """Refuses a column that is text only through a row of units or totals, or whose values follow a space each."""
+    column, keep = sample[name], f"schema={{{name!r}: pa.string()}}"
+    for edge, others in ((0, column[1:_ROWS]), (len(sample) - 1, column[-_ROWS:-1])) if len(sample) > 3 else ():
+        row = [each[edge].as_py().strip() for each in sample.columns]
+        word = column[edge].as_py().strip()
+        if "" in row and word not in NULL_VALUES and not _VALUE.fullmatch(word) and _are_numbers(others):
+            raise SourceError(
+                f"the {'last' if edge else 'first'} row of {file}, {row[:20]}, looks like "
+                f"{'totals' if edge else 'units'}, as {name!r} otherwise holds numbers. Delete it, or pass "
+                f"schema={{{name!r}: pa.float64()}} and add skip_errors(1) to leave it out, or {keep} to keep it."
+            )
+    later = [each[:_ROWS] for each in sample.columns[1:]]
+    if column[:_ROWS] in later and _is_spaced(column[:_ROWS]) and any(_is_spaced(c) and _are_numbers(c) for c in later):
+        raise SourceError(
+            f"{file} has a space after each delimiter, so the values of {name!r} would begin with one, as in "
+            f"{column[0].as_py()[:60]!r}. Pass skip_spaces=True to drop them, or {keep} to keep them."
+        )
+
+
+def _are_numbers(column: pa.Array) -> bool:
+    return all(_VALUE.fullmatch(value.strip()) for value in column.to_pylist())
+
+
+def _is_spaced(column: pa.Array) -> bool:
+    return 2 * sum(value.startswith(" ") for value in column.to_pylist()) > len(column)

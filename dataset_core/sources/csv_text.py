@@ -76,10 +76,14 @@ class CsvSource(StreamSource):
         names = schemas.unify({file: batch.schema for file, batch in samples.items()}, self.columns).names
         if unknown := self.declared.keys() - set(names):
             raise SchemaError(f"schema= names {sorted(unknown)}, but the columns are {names}")
-        return pa.schema(
+        schema = pa.schema(
             (name, self.declared.get(name) or self.notation.infer(name, {f: b[name] for f, b in samples.items()}))
             for name in names
         )
+        texts = [field.name for field in schema if field.type == pa.string() and field.name not in self.declared]
+        for (file, batch), name in itertools.product(samples.items(), texts):
+            csv_header.check_text_column(batch, name, file)
+        return schema
 
     def decode(self, batch: pa.RecordBatch, split: Split, row: int, schema: pa.Schema) -> pa.RecordBatch:
         if batch.schema.names != schema.names:

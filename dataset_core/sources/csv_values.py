@@ -13,7 +13,7 @@ from dataset_core.sources import ranges
 NULL_VALUES = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "\\N")
 _TIMES = [pa.timestamp(unit, zone) for unit in ("us", "ns") for zone in (None, "UTC")]
 _CANDIDATES = (pa.int64(), pa.float64(), pa.bool_(), pa.date32(), *_TIMES)
-_GROUPED_NUMBER = r"^\s*[-+]?\d[\d.,]*\s*$"
+_GROUPED_NUMBER = "^\\s*[-+]?\\d([\\d.,]|[ '\xa0\u202f]\\d{3})*\\s*$"
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Notation:
             file = next(file for file, sample in samples.items() if commas[0] in sample)
             raise SchemaError(
                 f"column {name!r} of {file} holds numbers such as {commas[0].as_py()!r}. Pass decimal=',' or "
-                f"thousands=',' (or '.') to say how they are written, or schema={{{name!r}: pa.string()}} for text."
+                f"thousands=',' (or another mark) to say how they are written, or schema={{{name!r}: pa.string()}} for text."
             )
         return pa.string()
 

@@ -46,6 +46,10 @@ def test_ways_of_writing_one_table(content, options, tmp_path):
         ("a;b\n1,5;2\n", "'1,5'.*decimal="),
         ('a,b\n"1,500",2\n', "'1,500'.*thousands="),
         ("a;b,c\n1;2\n", "delimiter="),
+        ("a;b\n1\xa0234,5;2\n", "holds numbers such as.*thousands="),
+        ("id,name,x\n1,a,2\n2,b,3\n3,c,4\nTotal,,9\n", "last row.*looks like totals.*skip_errors"),
+        ("id,x\n,kg\n1,2\n2,3\n3,4\n", "first row.*looks like units"),
+        ("id, name, x\n1, Ann, 2\n2, Bob, 3\n", "space after each delimiter.*skip_spaces=True"),
         ('a\tb\n1\t"Go\n2\tnow" she said\n', "line 2 of.*quote=None"),
         ('a,b\n1,"say \\"no\\" twice"\n', "line 2 of.*escape="),
         ('a,b,c\n1, "x, y"\n', "line 2 of.*quote"),
@@ -183,3 +187,9 @@ def test_the_index_of_pandas_in_some_files(usual, other, odd, tmp_path):
     for number in range(70):
         write(tmp_path / f"{number:02}.csv", other if number == odd else usual)
     assert [row["x"] for row in rows_of(dc.read_csv(tmp_path))] == [1] * 70
+
+
+def test_the_advice_about_a_row_of_totals_works(tmp_path):
+    (file := tmp_path / "sales.csv").write_text("id,name\n1,a\n2,b\n3,c\nTotal,\n")
+    assert [row["id"] for row in dc.read_csv(file, schema={"id": pa.float64()}).skip_errors(1)] == [1, 2, 3]
+    assert [row["id"] for row in dc.read_csv(file, schema={"id": pa.string()})] == ["1", "2", "3", "Total"]
