@@ -4,17 +4,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from dataset_core.arrays import picks, surprises
 from dataset_core.arrays.picks import Rows
-from dataset_core.compute.batches import VALID
 from dataset_core.order.blocks import Block
 from dataset_core.order.cursor import Sink
 from dataset_core.order.outline import Bucketing
 from dataset_core.order.permutations import ROW_BITS, Refs
 from dataset_core.order.windows import BUCKET_SHIFT, FILLER
-from dataset_core.stages.sequences import padded
+from dataset_core.stages.bucketing import as_steps as as_steps
 
 Piece = tuple[Block, Rows]
 #: Gives those pieces that are stored within reach. They need stay valid only until the block is computed.
@@ -28,17 +26,6 @@ def in_order_of(schema: pa.Schema, batch: pa.RecordBatch) -> pa.RecordBatch:
         if batch.schema.equals(schema, check_metadata=surprises.carries(schema))
         else surprises.arranged(batch, schema)
     )
-
-
-def as_steps(
-    rows: pa.RecordBatch, valid: NDArray[np.bool_], buckets: NDArray[np.int64], bucketing: Bucketing | None
-) -> pa.RecordBatch:
-    """Marks the real rows, and pads each to the length of its step's bucket."""
-    for name in bucketing.columns if bucketing else ():
-        assert bucketing is not None
-        place, widths = rows.schema.get_field_index(name), np.take(bucketing.lengths, buckets)
-        rows = rows.set_column(place, rows.field(place), padded(rows[name], name, widths, bucketing.pad))
-    return rows.append_column(VALID, pa.array(valid))
 
 
 class Gathering:

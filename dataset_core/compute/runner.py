@@ -80,7 +80,8 @@ class Runner:
         """What stages set up is kept from describing to computing."""
         if (node.stages, old) not in self._chains:
             stages = [self._stages[number] for number in node.stages]
-            if stages and isinstance(stages[0], MapStep) and not node.inputs[0].wrapped:
-                stages[0] = replace(stages[0], finish=functools.partial(finished, outline_of(self._plan)))
+            first = next((stage for stage in stages if isinstance(stage, MapStep)), None)
+            if first and not node.inputs[0].wrapped:
+                stages[stages.index(first)] = replace(first, finish=functools.partial(finished, outline_of(self._plan)))
             self._chains[node.stages, old] = Chain(list(map(released.stage_of, stages)) if old else stages)
         return self._chains[node.stages, old]

@@ -24,6 +24,7 @@ from dataset_core.sources.base import IndexedSource, Source, Split
 from dataset_core.stages.base import BlockRun, Stage
 from dataset_core.stages.builtin import Shuffle
 from dataset_core.stages.functions import MapBatches
+from dataset_core.stages.packing import Pack
 
 PLACES = 4
 ROWS = 4  # from each place
@@ -126,6 +127,9 @@ class Trial:
         filled = [batch for batch in self._best.batches if batch is not None and len(batch)]
         if not filled:
             return Measures()
+        for place, stage in enumerate(self._stages, 1):  # what `pack` keeps is not to change the order
+            if isinstance(stage, Pack):
+                filled[place:] = [each.drop_columns({*stage.keep} & {*each.column_names}) for each in filled[place:]]
         found = Measures(filled[-1].nbytes / len(filled[-1]), filled[0].nbytes / len(filled[0]))
         for stage, before, after in zip(self._stages, filled, filled[1:], strict=False):
             found.expansion *= stage.expansion(before, after) or 1

@@ -71,6 +71,8 @@ class _Sorter:
             return in_steps(below)
         if written.op in ("take", "skip") and self._is_plain(below):
             return narrowed(below, written.op, written.count or 0)
+        if written.op == "buckets" and any(isinstance(stage, Bucket) and stage.by_tokens for stage in self._stages):
+            return Node("buckets", written.count, inputs, keeps_count=False)
         # Counted from below, so that a later stage changes no pass.
         repeats = sum(node.op == "repeat" for node in below.walk()) if written.op == "repeat" else 0
         rule = {"weights": written.weights, "until": written.until, "seed": repeats}
@@ -81,9 +83,10 @@ class _Sorter:
 
     def _stage(self, below: Node, number: int) -> Node:
         stage = self._stages[number]
-        keeps_count = isinstance(stage, MapStep) or (stage.keeps_count and not (stage.code and self._plan.skip_budget))
+        skips = stage.may_reject and self._plan.skip_budget
+        keeps_count = isinstance(stage, MapStep) or (stage.keeps_count and not skips)
         # Level 0 has blocks of a fixed size, so it takes only what is as quick as reading and makes nothing larger.
-        cheap = stage.row_wise and stage.never_adds and not stage.code and not isinstance(stage, Bucket)
+        cheap = stage.row_wise and stage.never_adds and not stage.may_reject and not isinstance(stage, Bucket)
         on_scan = below.op == "scan" and below.stored and cheap and (stage.keeps_count or not below.shuffled)
         if not on_scan and (below.op != "level" or isinstance(stage, Write)):
             below = Node("level", inputs=(below,), counts=below.counts, wrapped=below.wrapped)
