@@ -1,24 +1,62 @@
 """Registered datasets. Their plans are opaque bytes here."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from dataset_core.errors import ConflictError, NotFoundError, to_failure
 from dataset_core.protos import service_pb2 as pb
 from dispatcher.identity import differences, is_twin
 from dispatcher.outbox import Outbox
+from dispatcher.scheduling import placement
+from dispatcher.scheduling.cluster import Attempt, Worker
+from dispatcher.scheduling.tasks import DESCRIBING, Task, Tenant
 
 #: How long a dataset with no id outlives its last use. Its client registers it again if need be.
 UNUSED_SECONDS = 10.0
 
 
 @dataclass(eq=False)
-class Registered:
+class Registered(Task):
+    """As a task, it is described."""
+
     record: pb.Dataset
     used: float
-    describing: bool = False
-    crashes: int = 0
+    attempts: list[Attempt] = field(default_factory=list)
     durable: bool = False
     had_job: bool = False
+    _tenant: Tenant = field(default_factory=Tenant)
+
+    @property
+    def tenant(self) -> Tenant:
+        return self._tenant
+
+    @property
+    def level(self) -> int:
+        return DESCRIBING
+
+    @property
+    def eligible(self) -> Callable[[Worker], bool]:
+        return placement.describers(self.record.opening)
+
+    @property
+    def missing(self) -> bool:
+        return not (self.attempts or self.settled)
+
+    @property
+    def label(self) -> str:
+        return "the sample rows"
+
+    @property
+    def describing(self) -> bool:
+        return bool(self.attempts)
+
+    def give_up(self, attempt: Attempt) -> None:
+        self.attempts.remove(attempt)
+
+    def tenant_for_job(self) -> Tenant:
+        """Its first job starts from what describing has shown of the workers."""
+        tenant, self._tenant, self.had_job = self._tenant, Tenant(), True
+        return tenant
 
     @property
     def settled(self) -> bool:
@@ -69,7 +107,8 @@ class Datasets:
             )
         if dataset.migrating and dataset.settled:  # it failed, and the files or a module may be there by now
             dataset.record.ClearField("failure")
-            dataset.crashes, self.unsettled[dataset] = 0, None
+            dataset.forget_troubles()
+            self.unsettled[dataset] = None
         return dataset
 
     def delete(self, query: pb.DatasetQuery) -> None:
@@ -78,7 +117,7 @@ class Datasets:
 
     def settle(self, dataset: Registered, result: pb.Description | pb.Failure, now: float) -> None:
         self.unsettled.pop(dataset, None)
-        dataset.used = now
+        dataset.used, dataset.attempts = now, []
         if isinstance(result, pb.Description):
             dataset.record.description.CopyFrom(result)
             try:

@@ -15,20 +15,21 @@ from dataclasses import dataclass, field
 
 from dataset_core.errors import changed_rows, to_failure
 from dataset_core.order.blocks import Block, BlockId, is_same
-from dataset_core.order.cutting import BLOCK_SECONDS, Cost, split_block
+from dataset_core.order.cutting import Cost, split_block
 from dataset_core.order.outline import Node
 from dataset_core.order.stream import Stream
 from dataset_core.protos import service_pb2 as pb
 from dispatcher.datasets import Registered
 from dispatcher.outbox import Outbox
-from dispatcher.scheduling.cluster import Attempt, Slot, Worker
-from dispatcher.scheduling.timing import Timing
+from dispatcher.scheduling.cluster import Attempt, Cluster, Slot, Worker
+from dispatcher.scheduling.tasks import Task, Tenant
+from dispatcher.scheduling.timing import Timing, block_seconds
 
 _RANK, FIRST_ROW = operator.attrgetter("rank"), operator.attrgetter("id.part")
 
 
 @dataclass(eq=False, kw_only=True)
-class Entry(Block):
+class Entry(Block, Task):
     ledger: "Ledger"
     inputs: Collection["Entry"] = ()  # the stored blocks that it gathers rows from
     siblings: list["Entry"] = field(default_factory=list)  # its level's blocks, in order
@@ -39,7 +40,6 @@ class Entry(Block):
     ticket: int = 0
     notice: bytes = b""  # its place, as a Locations message
     size: int = 0
-    crashes: int = 0
     failure: pb.Failure | None = None  # why it could not be computed again
     crowded_out: bool = False  # pushed from a full store by the other inputs of a block, which must do without it
 
@@ -51,6 +51,36 @@ class Entry(Block):
     def settled(self) -> bool:
         """Whether computing it would change nothing."""
         return bool(self.home or self.failure or self.crowded_out or (self.outcome and not self.outcome.rows))
+
+    @property
+    def tenant(self) -> Tenant:
+        return self.ledger.tenant
+
+    @property
+    def level(self) -> int:
+        return self.id.node
+
+    @property
+    def eligible(self) -> Callable[[Worker], bool]:
+        return self.ledger.policy.eligible
+
+    @property
+    def missing(self) -> bool:
+        return self in self.ledger.missing
+
+    @property
+    def label(self) -> str:
+        rows = f"rows {self.id.part} to {self.stop - 1}" if self.input_rows else f"a block of split {self.id.split}"
+        return f"{', '.join(self.node.labels)} on {rows}"
+
+    @property
+    def has_one_reader(self) -> bool:
+        return self.node.op == "scan" and self.ledger.stream.scans[self.node.count or 0].single_reader
+
+    def give_up(self, attempt: Attempt) -> None:
+        self.attempts.remove(attempt)
+        self.ledger.positions.get(self.id[:4], {}).pop(attempt.slot, None)
+        self.ledger.requeue(self)
 
     def split(self, rows: int) -> None:
         """Ends it after these input rows. The rest becomes the next block."""
@@ -79,6 +109,8 @@ class Ledger:
         policy: Policy,
         costs: list[Cost],
         totals: pb.JobStatus,
+        tenant: Tenant,
+        cluster: Cluster,
         outbox: Outbox,
         backlog: dict["Ledger", None],
     ) -> None:
@@ -87,6 +119,7 @@ class Ledger:
         self.start = pb.Start(
             outline=start.outline, size=start.size, remainder=start.remainder, consumers=start.consumers
         )
+        self.tenant, self._cluster = tenant, cluster
         self._totals, self._outbox, self._backlog = totals, outbox, backlog
         self._ranks = itertools.count()
         self.entries: dict[Entry, None] = {}
@@ -98,11 +131,14 @@ class Ledger:
         self.changed = True  # since its walks last looked
         self.computed = 0
         self.timing = Timing()
-        self.block_seconds = BLOCK_SECONDS  # that an upper block should take
         self.unreachable: frozenset[str] = frozenset()  # for any reader
         self.latest_unreachable: frozenset[str] = frozenset()  # for the last one held up by any
         self.positions: dict[tuple[int, ...], dict[Slot, int]] = {}  # each open split's next part, by executor
         self.benched: dict[Slot, float] = {}  # executors that lost a race, and until when
+
+    @property
+    def block_seconds(self) -> float:
+        return block_seconds(self._cluster.executors)
 
     def new_entry(self, name: BlockId, **fields: object) -> Entry:
         return Entry(name, ledger=self, **fields)  # type: ignore[arg-type]
@@ -135,14 +171,15 @@ class Ledger:
         for entry in list(self.entries):
             self.evict(entry)
 
-    def complete(self, entry: Entry, attempt: Attempt, report: pb.Report, now: float, workers: int) -> None:
+    def complete(self, entry: Entry, attempt: Attempt, report: pb.Report, now: float) -> None:
         """The first attempt to finish wins; the others are dropped."""
         worker, outcome = attempt.slot.worker, report.outcome
+        entry.attempts.remove(attempt)
         for loser in entry.attempts:
-            if loser.began < attempt.began:
+            if loser.began < attempt.began and loser.slot.worker is not worker:
                 self.benched[loser.slot] = now + min(10 * (now - loser.began), 60)
         self._cancel(entry)
-        self.timing.add(sum(report.seconds), attempt.began, now, workers)
+        self.timing.add(sum(report.seconds), attempt.began, now, len(self._cluster.workers))
         self._account(entry, report)
         if entry.outcome and not is_same(entry.outcome, outcome):
             self._outbox.to_worker(worker.id).drop.append(attempt.ticket)

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from dataset_core.errors import ConflictError
 from dataset_core.protos import service_pb2 as pb
 from dispatcher.scheduling.cluster import Worker
-from dispatcher.scheduling.ledger import Entry
+
+if TYPE_CHECKING:
+    from dispatcher.scheduling.ledger import Entry
 
 STATIC = (pb.FILE, pb.DATA, pb.FILE_OR_DATA, pb.HINT)
 
@@ -75,7 +78,7 @@ def _pattern(entry: str) -> re.Pattern[str]:
 
 def static_owner(
     mode: pb.Sharding.ValueType, scans: Sequence[pb.ScanInfo], roster: Seats
-) -> Callable[[Entry], Worker | None]:
+) -> Callable[["Entry"], Worker | None]:
     size, name = len(roster.taken), pb.Sharding.Name(mode)
     if not size:
         raise ConflictError(
@@ -88,7 +91,7 @@ def static_owner(
             f"{min(files)}. Use FILE_OR_DATA or DATA."
         )
 
-    def owner(entry: Entry) -> Worker | None:
+    def owner(entry: "Entry") -> Worker | None:
         node, block = entry.node, entry.id
         if node.op != "scan":  # it goes where its first rows were read
             return owner(next(iter(entry.inputs))) if entry.inputs else roster[entry.turn % size]

@@ -5,28 +5,30 @@ pushes out whatever it must, those in use last, so a full store cannot deadlock.
 """
 
 import functools
+import heapq
 import itertools
-import math
 import operator
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 
 from dataset_core.order.blocks import to_wire
 from dataset_core.order.cutting import BLOCK_SECONDS
 from dataset_core.protos import service_pb2 as pb
 from dispatcher.datasets import Registered
 from dispatcher.outbox import Outbox
-from dispatcher.scheduling import placement
-from dispatcher.scheduling.cluster import MOST_QUEUED, Attempt, Cluster, Slot, Worker
+from dispatcher.scheduling import stragglers
+from dispatcher.scheduling.blame import Trials, is_barred, is_suspect
+from dispatcher.scheduling.cluster import Attempt, Cluster, Slot, Worker
 from dispatcher.scheduling.ledger import Entry, Ledger
+from dispatcher.scheduling.shares import Shares
+from dispatcher.scheduling.tasks import Task
+from dispatcher.scheduling.timing import MOST_QUEUED, long_seconds
 
-STRAGGLER_SECONDS = 0.5
-STRAGGLER_FACTOR = 4
-FIRST_STRAGGLER_SECONDS = 10.0  # before any block has shown how long one takes
-MOST_ATTEMPTS = 3
 MOST_OPEN_SPLITS = 16_384
 
 _NOTICE = operator.attrgetter("notice")
+
+Allowed = Callable[[Slot], bool]
 
 
 class _Inputs:
@@ -46,19 +48,27 @@ class Scheduler:
         self._cluster, self._outbox = cluster, outbox
         self.backlog: dict[Ledger, None] = {}  # those with missing blocks, the longest unserved first
         self._served: set[Ledger] = set()  # those of them whose last turn placed a block
+        self._shares, self._trials = Shares(cluster), Trials(cluster)
+        self._turn = 0.0  # the `used` of the job that was served last. No job saves up time by being idle
 
     def describe(self, dataset: Registered, now: float) -> None:
-        def liveliness(slot: Slot) -> float:  # it must not queue behind a function that hangs
-            return slot.queue[0].began if slot.queue else math.inf
+        if not dataset.missing:
+            return
+        allowed = self._allowed(dataset, now)
+        slots = self._retry_slots(dataset, allowed) or filter(allowed, self._cluster.slots_under(MOST_QUEUED + 1))
+        if is_suspect(dataset):
+            self._trials.waiting[dataset] = allowed
+        elif slot := next((s for s in slots if s.open and self._shares.may_take(dataset, s, now)), None):
+            self._cluster.lengthen(self._start(dataset, slot, now))
 
-        slots = () if dataset.describing else self._cluster.slots_under(MOST_QUEUED + 1)
-        eligible = placement.describers(dataset.record.opening)
-        if slot := max((slot for slot in slots if eligible(slot.worker)), key=liveliness, default=None):
-            dataset.describing = True
-            self._order(self._cluster.start(slot, dataset, now), dataset).start.size = dataset.record.opening.batch_rows
+    def try_suspects(self, now: float) -> None:
+        if trial := self._trials.next(now):
+            attempt = self._start(*trial, now)
+            attempt.alone = True
+            self._cluster.lengthen(attempt)
 
     def fill(self, now: float) -> None:
-        """Ledgers take turns, a block at a time, and the next call goes on where this one stopped.
+        """The job that has used the least executor time goes next, a block at a time.
 
         All queue as deep as the deepest that is being served, which could otherwise take every place for itself.
         """
@@ -66,38 +76,67 @@ class Scheduler:
         for ledger in [ledger for ledger in backlog if not ledger.missing]:
             del backlog[ledger]
             self._served.discard(ledger)
-        shared = max((ledger.timing.depth for ledger in self._served), default=0)
-        line = deque(ledger for ledger in backlog if least < (shared or ledger.timing.depth))
+        shared, order = max((ledger.timing.depth for ledger in self._served), default=0), itertools.count()
+        line = [
+            (max(ledger.tenant.used, self._turn), next(order), ledger)
+            for ledger in backlog
+            if least < (shared or ledger.timing.depth)
+        ]
+        heapq.heapify(line)
         turns: dict[Ledger, Iterator[bool]] = {}
         while line:
-            ledger = line.popleft()
+            ledger = heapq.heappop(line)[-1]
             if least < (depth := shared or ledger.timing.depth):
                 if ledger not in turns:
                     turns[ledger] = self._fill(ledger, depth, now)
                 if next(turns[ledger], False):
-                    line.append(ledger)
+                    heapq.heappush(line, (ledger.tenant.used, next(order), ledger))
                     self._served.add(ledger)
                     backlog[ledger] = backlog.pop(ledger)
                     least = self._cluster.least_load
                 else:
                     self._served.discard(ledger)
 
+    def finish(self, attempt: Attempt, report: pb.Report, now: float) -> None:
+        """Frees its place, and notes what it shows of its job's pace."""
+        task, slot, tenant = attempt.subject, attempt.slot, attempt.subject.tenant
+        had, computed = self._cluster.finish(attempt, now), sum(report.seconds)
+        # Reports come in bunches, so only the executor knows how long a quick block took.
+        tenant.used += (had if attempt.long or not computed else computed) - attempt.charged
+        if had > (limit := long_seconds(self._cluster.executors)):
+            self._shares.ended(attempt, had, now)
+        if attempt.stopped:
+            tenant.stops[slot] += 1
+        elif report.WhichOneof("result") in ("outcome", "description"):
+            tenant.longest = max(tenant.longest, had)
+            tenant.stops.pop(slot, None)
+            (tenant.quick.discard if computed > limit else tenant.quick.add)(task.level)
+
     def race_stragglers(self, ledger: Ledger, now: float) -> None:
-        """Starts a block that holds up a reader on an idle executor as well."""
+        """Starts a late block again on an executor that has nothing else of its job, if possible on another worker."""
         ledger.benched = {slot: until for slot, until in ledger.benched.items() if until > now}
-        if not ledger.awaited or self._cluster.least_load:
+        if self._cluster.least_load and not self._cluster.closed:
             return
-        timing, allowed = ledger.timing, self._allowed(ledger)
-        patience = max(STRAGGLER_SECONDS, STRAGGLER_FACTOR * timing.turnaround)
-        patience = patience if timing.known else FIRST_STRAGGLER_SECONDS
-        for entry in ledger.awaited:
-            if not 0 < len(entry.attempts) < MOST_ATTEMPTS or self._has_one_reader(entry):
-                continue
-            if now - entry.attempts[-1].began > patience * len(entry.attempts):
-                running_on = {each.slot.worker for each in entry.attempts if each.slot.queue[0] is each}
-                idle = (s for s in self._cluster.slots_under(1) if s.worker not in running_on and allowed(s))
-                if slot := next(idle, None):
-                    self._assign(entry, slot, now, _Inputs(entry))
+        for entry in stragglers.late(ledger, now):
+            running_on = {each.slot.worker for each in entry.attempts if each.slot.queue[0] is each}
+            slots = [
+                slot
+                for slot in filter(self._allowed(entry, now), self._cluster.slots_under(MOST_QUEUED))
+                if all(each.subject.tenant is not entry.tenant for each in slot.queue)
+                and (not running_on or self._shares.may_take(entry, slot, now))
+            ]
+            if not slots:
+                return
+            entry.reruns += 1
+            attempt = self._start(entry, min(slots, key=lambda slot: slot.worker in running_on), now)
+            if running_on:
+                self._cluster.lengthen(attempt)
+
+    def share_out(self, datasets: Iterable[Registered], now: float) -> None:
+        """Takes executors back for the jobs that wait."""
+        first = (next(ledger.missing_in_order(), None) for ledger in self.backlog if ledger.awaited)
+        waiting = itertools.chain((dataset for dataset in datasets if dataset.missing), filter(None, first))
+        self._shares.review(((task, self._allowed(task, now)) for task in waiting if not is_suspect(task)), now)
 
     def move_from_unreachable(self, ledger: Ledger) -> None:
         ledger.benched.clear()
@@ -137,54 +176,89 @@ class Scheduler:
                 return avoided
         return frozenset()
 
-    def _allowed(self, ledger: Ledger) -> Callable[[Slot], bool]:
-        avoided, eligible, benched = self._avoided(ledger), ledger.policy.eligible, ledger.benched
+    def _allowed(self, task: Task, now: float) -> Allowed:
+        """The same for all blocks of a ledger."""
+        eligible, barred = task.eligible, task.tenant.barred
+        avoided, benched = (self._avoided(task.ledger), task.ledger.benched) if isinstance(task, Entry) else ((), ())
         return lambda slot: (
-            slot.worker.usable and slot not in benched and slot.worker.id not in avoided and eligible(slot.worker)
+            (worker := slot.worker).usable
+            and slot not in benched
+            and worker.id not in avoided
+            and eligible(worker)
+            and not (barred and is_barred(task, worker, now))
+            and not (slot.long and stragglers.is_stuck(slot, task, now))
         )
 
     def _fill(self, ledger: Ledger, depth: int, now: float) -> Iterator[bool]:
-        allowed = self._allowed(ledger)
+        allowed: Allowed | None = None
         gathered: dict[int, _Inputs] = {}  # the blocks of one window share theirs
         stalled: set[tuple[int, ...]] = set()  # splits that wait for the executor that has them open
         for entry in ledger.missing_in_order():
+            allowed = allowed or self._allowed(entry, now)
             if entry.id[:4] in stalled:
                 continue
-            fits, reader = self._fits(entry, depth), self._nearest_reader(entry, allowed)
-            bound = [reader] if reader else self._slots_of(ledger.policy.owner(entry), allowed)
+            if entry.losses and is_suspect(entry):
+                self._trials.waiting[entry] = allowed
+                continue
+            retry = self._retry_slots(entry, allowed) if entry.retry_on else []
+            reader = None if retry else self._nearest_reader(entry, allowed)
+            long = not reader and entry.id.node not in ledger.tenant.quick
+            bound = retry or ([reader] if reader else self._slots_of(ledger.policy.owner(entry), allowed))
             inputs = gathered.get(id(entry.seen)) or gathered.setdefault(id(entry.seen), _Inputs(entry))
-            free = itertools.chain(
-                self._slots_of(inputs.near, allowed), filter(allowed, self._cluster.slots_under(depth))
-            )
-            if slot := next(filter(fits, bound or free), None):
-                self._assign(entry, slot, now, inputs)
+            slots = filter(self._fits(entry, depth, reader), bound or self._free(ledger, inputs.near, depth, allowed))
+            if slot := next((slot for slot in slots if not long or self._shares.may_take(entry, slot, now)), None):
+                attempt = self._assign(entry, slot, now, inputs)
+                if long:
+                    self._cluster.lengthen(attempt)
                 yield True
             elif not bound and entry not in ledger.awaited:
                 break
             elif entry.node.sizes.sequential:
                 stalled.add(entry.id[:4])
 
-    def _fits(self, entry: Entry, depth: int) -> Callable[[Slot], bool]:
-        size, urgent = self._estimate(entry), entry in entry.ledger.awaited
-        return lambda slot: len(slot.queue) < depth and (slot.worker.has_room(size) or (urgent and not slot.queue))
+    def _free(self, ledger: Ledger, near: Worker | None, depth: int, allowed: Allowed) -> Iterator[Slot]:
+        yield from self._slots_of(near, allowed)
+        if self._cluster.closed and not ledger.tenant.long:  # it keeps to few, and leaves the others to long blocks
+            yield from filter(allowed, self._cluster.lately_idle())
+        yield from filter(allowed, self._cluster.slots_under(depth))
 
-    def _slots_of(self, worker: Worker | None, allowed: Callable[[Slot], bool]) -> list[Slot]:
+    def _fits(self, entry: Entry, depth: int, reader: Slot | None) -> Allowed:
+        """A block that holds up a reader needs no room, as long as it is its job's only one on the executor."""
+        size, urgent = self._estimate(entry), entry in entry.ledger.awaited
+        return lambda slot: (
+            len(slot.queue) < depth
+            and (slot.open or (slot is reader and not slot.worker.on_trial))
+            and (
+                slot.worker.has_room(size)
+                or (urgent and all(each.subject.tenant is not entry.tenant for each in slot.queue))
+            )
+        )
+
+    def _slots_of(self, worker: Worker | None, allowed: Allowed) -> list[Slot]:
         return sorted(filter(allowed, worker.slots), key=lambda slot: len(slot.queue)) if worker else []
 
-    def _nearest_reader(self, entry: Entry, allowed: Callable[[Slot], bool]) -> Slot | None:
+    def _retry_slots(self, task: Task, allowed: Allowed) -> list[Slot]:
+        return [slot for worker in task.retry_on for slot in self._slots_of(worker, allowed)]
+
+    def _nearest_reader(self, entry: Entry, allowed: Allowed) -> Slot | None:
         at = entry.ledger.positions.get(entry.id[:4], {})
         before = (slot for slot, part in at.items() if part <= entry.id.part and allowed(slot))
         return max(before, key=at.__getitem__, default=None)
-
-    def _has_one_reader(self, entry: Entry) -> bool:
-        return entry.node.op == "scan" and entry.ledger.stream.scans[entry.node.count or 0].single_reader
 
     def _estimate(self, entry: Entry) -> int:
         ledger, node = entry.ledger, entry.node
         rows = entry.input_rows or min(len(ledger.stream.spans(node).rows_of(entry.id)), ledger.stream.spans(node).rows)
         return entry.size or int(rows * ledger.costs[node.number].bytes)
 
-    def _assign(self, entry: Entry, slot: Slot, now: float, inputs: _Inputs) -> None:
+    def _start(self, task: Task, slot: Slot, now: float) -> Attempt:
+        if isinstance(task, Entry):
+            return self._assign(task, slot, now, _Inputs(task))
+        assert isinstance(task, Registered)
+        attempt = self._cluster.start(slot, task, now, 0, 0)
+        self._order(attempt, task).start.size = task.record.opening.batch_rows
+        return attempt
+
+    def _assign(self, entry: Entry, slot: Slot, now: float, inputs: _Inputs) -> Attempt:
         ledger, worker, block, node = entry.ledger, slot.worker, entry.id, entry.node
         if node.sizes.sequential and not entry.attempts:
             ledger.positions.setdefault(block[:4], {})[slot] = block.part + 1
@@ -195,8 +269,9 @@ class Scheduler:
                 del ledger.positions[block[:4]]
             if len(ledger.positions) > MOST_OPEN_SPLITS:  # `take` leaves splits unfinished in every pass
                 del ledger.positions[next(iter(ledger.positions))]
-        attempt = self._cluster.start(slot, entry, now, self._estimate(entry))
-        entry.attempts.append(attempt)
+        attempt = self._cluster.start(slot, entry, now, self._estimate(entry), ledger.timing.each)
+        self._turn = max(self._turn, ledger.tenant.used)
+        ledger.tenant.used = self._turn + attempt.charged
         ledger.missing.pop(entry, None)
         may_go = (lambda other: other not in other.ledger.awaited) if entry in ledger.awaited else None
         self._make_room(worker, worker.reserved_bytes, may_go)
@@ -207,6 +282,7 @@ class Scheduler:
             assignment.blocks, assignment.inputs = inputs.wire, b"".join(map(_NOTICE, entry.inputs))
             assignment.seconds = max(BLOCK_SECONDS, ledger.costs[node.number].seconds * entry.input_rows / 2)
         self._outbox.to_worker(worker.id).linger_seconds = ledger.timing.linger(len(slot.queue))
+        return attempt
 
     def _order(self, attempt: Attempt, dataset: Registered) -> pb.Assignment:
         worker, uid = attempt.slot.worker, dataset.record.uid

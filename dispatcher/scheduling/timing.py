@@ -9,14 +9,22 @@ import statistics
 from collections import deque
 
 from dataset_core.order.cutting import BLOCK_SECONDS, OVERRUN
-from dispatcher.scheduling.cluster import MOST_QUEUED
 
+MOST_QUEUED = 32
 REPORTS_PER_SECOND = 1000  # messages that a large cluster aims for
+LATE_FACTOR = 4  # a task is late when it has taken this many times what others did
+GRACE_SECONDS = 2.0  # no task is stopped sooner
+STUCK_SECONDS = 10.0  # with nothing to compare it with, a task is late after this
 
 
 def block_seconds(executors: int) -> float:
     """How long an upper block should take. Each costs the dispatcher the same, so a large cluster gets larger ones."""
     return min(max(BLOCK_SECONDS, executors / REPORTS_PER_SECOND), OVERRUN * BLOCK_SECONDS)
+
+
+def long_seconds(executors: int) -> float:
+    """A block that takes longer than this is long. Most stop early before they do."""
+    return OVERRUN * block_seconds(executors)
 
 
 class Timing:
@@ -40,6 +48,10 @@ class Timing:
         # A tenth of the stream's age at most, so that its first batch does not wait.
         self._linger = min(max(2 * BLOCK_SECONDS, workers / REPORTS_PER_SECOND), (now - self._since) / 10)
         self.depth = min(MOST_QUEUED, max(2, int(BLOCK_SECONDS / self._each)) + round(self._linger / self._each))
+
+    @property
+    def each(self) -> float:
+        return self._each or BLOCK_SECONDS
 
     def linger(self, queued: int) -> float:
         """How long a report may wait while an executor has this many blocks, without leaving it idle."""

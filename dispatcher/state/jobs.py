@@ -70,7 +70,7 @@ class Job:
         backlog: dict[Ledger, None],
     ) -> None:
         self.uid, self.name, self.dataset, self.settings = uid, name, dataset, settings
-        dataset.had_job = True
+        self.tenant = dataset.tenant_for_job()
         self._cluster, self._outbox, self._backlog = cluster, outbox, backlog
         self.executors = 0  # its share, for looking ahead
         self._costs: dict[int, list[Cost]] = {}  # by outline; they outlast an epoch
@@ -121,11 +121,10 @@ class Job:
                 self._store(place.iteration)
         return place
 
-    def plan(self, room: float, block_seconds: float) -> None:
+    def plan(self, room: float) -> None:
         """Brings every ledger that has changed up to date with its readers."""
         for iteration in list(self.active):
             for zone in iteration.zones.values():
-                zone.ledger.block_seconds = block_seconds
                 # What is left after these waits for the next call, so that no job can keep the others from their turns.
                 for _ in range(8):
                     if not zone.ledger.changed:
@@ -225,6 +224,8 @@ class Job:
                 self._policy(iteration, client.zone),
                 self._costs.setdefault(order, list(map(Cost.of_sample, outline.nodes))),
                 self.totals,
+                self.tenant,
+                self._cluster,
                 self._outbox,
                 self._backlog,
             )

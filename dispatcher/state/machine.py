@@ -6,26 +6,20 @@ It has no sockets, threads or clock; time is what `tick` says it is.
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from dataset_core import limits
-from dataset_core.errors import (
-    ConflictError,
-    DataServiceError,
-    ExecutorCrashError,
-    LimitError,
-    UnavailableError,
-    to_failure,
-)
+from dataset_core.errors import ConflictError, DataServiceError, LimitError, UnavailableError, to_failure
 from dataset_core.protos import service_pb2 as pb
 from dispatcher.datasets import Datasets, Registered
 from dispatcher.identity import is_twin
 from dispatcher.outbox import Outbox
-from dispatcher.scheduling import placement
-from dispatcher.scheduling.cluster import Attempt, Cluster, Worker
+from dispatcher.scheduling import placement, stragglers
+from dispatcher.scheduling.blame import Blame
+from dispatcher.scheduling.cluster import Attempt, Cluster
 from dispatcher.scheduling.ledger import Entry, Ledger
 from dispatcher.scheduling.scheduler import Scheduler
-from dispatcher.scheduling.timing import block_seconds
+from dispatcher.scheduling.tasks import Task
 from dispatcher.state.gathering import Gatherings
 from dispatcher.state.jobs import Client, Job, Place
 from dispatcher.state.witness import Witness
@@ -33,7 +27,6 @@ from dispatcher.state.witness import Witness
 WORKER_TIMEOUT_SECONDS = 8.0
 RECONNECT_SECONDS = 2.0  # a client whose connection broke keeps its place this long
 RESTART_SECONDS = 15.0  # and this long after the dispatcher restarted
-MOST_CRASHES = 3
 
 _log = logging.getLogger("dataset_service.dispatcher")
 
@@ -48,7 +41,7 @@ class State:
         self.now = 0.0
         self.outbox = Outbox()
         self.witness = Witness()
-        self.cluster = Cluster(first_ticket)
+        self.cluster = Cluster(first_ticket, self.outbox)
         self.datasets = Datasets(self.outbox)
         self.gatherings = Gatherings()
         self.jobs: dict[str, Job] = {}  # by name, or by uid for a private one
@@ -56,9 +49,9 @@ class State:
         self._roster = placement.Seats(worker_addresses)
         self._has_roster = bool(worker_addresses)
         self._scheduler = Scheduler(self.cluster, self.outbox)
+        self._blame = Blame(self.cluster)
         self._worker_timeout = worker_timeout
         self._swept = self._room = 0.0
-        self._block_seconds = block_seconds(0)
 
     def restore(self, records: Iterable[tuple[str, str, bytes]]) -> None:
         """Takes the stored records: datasets, then jobs, then iterations."""
@@ -88,21 +81,23 @@ class State:
 
     def schedule(self) -> None:
         """Hands out work. The shell calls it after each batch of events."""
+        self._scheduler.try_suspects(self.now)
         for dataset in self.datasets.unsettled:
             self._scheduler.describe(dataset, self.now)
         for _ in range(2):  # making room for a block may take the inputs of another
             for job in self.jobs.values():
-                job.plan(self._room, self._block_seconds)
+                job.plan(self._room)
             self._scheduler.fill(self.now)
 
     def tick(self, now: float) -> None:
         self.now = now
         for worker in [w for w in self.cluster.workers.values() if now - w.heard > self._worker_timeout]:
-            self.worker_left(worker.id, f"silent for {self._worker_timeout:g} s")
+            self.worker_left(worker.id, f"silent for {self._worker_timeout:g} s", died=False)
         for client in [c for c in self.clients.values() if c.absent_until is not None and c.absent_until <= now]:
             self._remove_client(client)
         for ledger in self._ledgers():
             self._scheduler.race_stragglers(ledger, now)
+        stragglers.watch(self.cluster, now)
         self.gatherings.expire(now)
         self.outbox.flush()
         if now - self._swept >= 1:
@@ -134,15 +129,21 @@ class State:
             if attempt and attempt.slot.worker is worker:
                 self._finish(attempt, report)
 
-    def worker_left(self, worker_id: str, why: str) -> None:
-        if (worker := self.cluster.workers.pop(worker_id, None)) is None:
+    def worker_left(self, worker_id: str, why: str, *, died: bool = True) -> None:
+        """Unless it was draining, one that `died` may have been killed by what it ran."""
+        if (worker := self.cluster.workers.get(worker_id)) is None:
             return
         _log.info("Worker %s left: %s", worker.info.address, why)
         self.witness.worker_left(worker, why)
-        self.cluster.retire(worker)
-        worker.alive = False
+        died &= not worker.draining
+        self.cluster.remove(worker)
         for attempt in [attempt for slot in worker.slots for attempt in slot.queue]:
+            task = attempt.subject
+            if died and attempt in task.attempts and (failure := self._blame.lost(attempt, self.now)):
+                self._fail(task, failure)
             self._finish(attempt, pb.Report(cancelled=True))
+        for job in self.jobs.values():
+            job.tenant.forget(worker)
         for entry in [*worker.held, *worker.cached]:
             entry.ledger.evict(entry)
         self.outbox.to_worker(worker_id)  # wakes its stream, which then ends
@@ -152,43 +153,39 @@ class State:
         self._workers_changed()
 
     def _finish(self, attempt: Attempt, report: pb.Report) -> None:
-        self.cluster.finish(attempt)
-        subject, worker = attempt.subject, attempt.slot.worker
-        if isinstance(subject, Registered):
-            subject.describing = False
-            if report.HasField("description"):
-                self.datasets.settle(subject, report.description, self.now)
-            elif failure := self._failure(subject, report, worker):
-                self.datasets.settle(subject, failure, self.now)
-            if subject.record.HasField("failure"):
-                self.witness.dataset_failed(subject)
-        elif attempt in subject.attempts:  # else it was dropped, and the worker has been told
-            subject.attempts.remove(attempt)
-            if report.HasField("outcome"):
-                subject.ledger.complete(subject, attempt, report, self.now, len(self.cluster.workers))
-                self._scheduler.trim(worker, subject)
-            elif failure := self._failure(subject, report, worker):
-                subject.ledger.fail(subject, failure)
-            else:
-                subject.ledger.positions.get(subject.id[:4], {}).pop(attempt.slot, None)
-                subject.ledger.requeue(subject)
-
-    def _failure(self, subject: Entry | Registered, report: pb.Report, worker: Worker) -> pb.Failure | None:
-        """The failure to pass on, or None if the work should be tried again."""
-        if report.HasField("failure"):
+        task, worker, result = attempt.subject, attempt.slot.worker, report.WhichOneof("result")
+        self._scheduler.finish(attempt, report, self.now)
+        if attempt not in task.attempts:  # it was dropped, and the worker has been told
+            return
+        if result == "crash" and (failure := self._blame.crashed(task, worker, report.crash, self.now)):
+            self._fail(task, failure)
+        elif result in (None, "crash", "cancelled"):
+            task.give_up(attempt)
+        elif self._blame.doubts(task, worker, report, self.now):
+            self.cluster.call_back(attempt)
+        elif result == "failure":
             gap = "\n" if "\n" in report.failure.message else " "  # so that it is no part of a traceback
             report.failure.message += f"{gap}(worker {worker.info.address})"
-            return report.failure
-        subject.crashes += report.HasField("crash")
-        if subject.crashes < MOST_CRASHES:
-            return None
-        return to_failure(
-            ExecutorCrashError(
-                f"an executor died {subject.crashes} times on the same work, last on worker {worker.info.address}: "
-                f"{report.crash}. A function crashes, exits or runs out of memory there; list(pipeline) runs "
-                "it in your own process."
-            )
-        )
+            self._fail(task, report.failure)
+        else:
+            self._blame.accepted(task, worker, report, self.now)
+            if isinstance(task, Entry):
+                task.ledger.complete(task, attempt, report, self.now)
+                self._scheduler.trim(worker, task)
+            elif isinstance(task, Registered):
+                self._settle(task, report.description)
+
+    def _fail(self, task: Task, failure: pb.Failure) -> None:
+        if isinstance(task, Entry):
+            task.ledger.fail(task, failure)
+        elif isinstance(task, Registered):
+            self._settle(task, failure)
+
+    def _settle(self, dataset: Registered, result: pb.Description | pb.Failure) -> None:
+        self.datasets.settle(dataset, result, self.now)
+        if dataset.record.HasField("failure"):
+            self.witness.dataset_failed(dataset)
+            self._unload(dataset.record.uid.__eq__)
 
     def _workers_changed(self) -> None:
         if self._has_roster:
@@ -277,7 +274,7 @@ class State:
         client.job.end_reading(client, number)
         for attempt in () if place.zone.readers else self.cluster.attempts.values():
             if isinstance(attempt.subject, Entry) and attempt.subject.ledger is place.zone.ledger:
-                self.outbox.to_worker(attempt.slot.worker.id).abort.append(attempt.ticket)
+                self.cluster.stop(attempt)
 
     def _remove_client(self, client: Client) -> None:
         job = client.job
@@ -294,6 +291,8 @@ class State:
             del self.jobs[job.name or job.uid]
             if undelivered := job.close():
                 _log.warning("Job %r ended with up to %d rows handed back and undelivered", job.name, undelivered)
+            if all(other.dataset is not job.dataset for other in self.jobs.values()):
+                self._unload(job.dataset.record.uid.__eq__)
         self._store(job)
 
     def _store(self, job: Job) -> None:
@@ -320,11 +319,12 @@ class State:
         If each looked ahead for the whole cluster, the ledgers would grow as jobs times executors.
         """
         workers = self.cluster.workers.values()
-        executors, busy = sum(len(worker.slots) for worker in workers), Counter[Ledger]()
-        self._room = max(1.0, sum(worker.budget for worker in workers) / 4)
-        self._block_seconds = block_seconds(executors)
-        for slot in (slot for worker in workers for slot in worker.slots if slot.queue):
-            if isinstance(subject := slot.queue[0].subject, Entry):
+        executors, busy = self.cluster.executors, Counter[Ledger]()
+        self._room = max(
+            1.0, sum(worker.budget for worker in workers) / max(4, sum(bool(job.active) for job in self.jobs.values()))
+        )
+        for slot in self.cluster.slots:
+            if slot.queue and isinstance(subject := slot.queue[0].subject, Entry):
                 busy[subject.ledger] += 1
         for job in self.jobs.values():
             own = sum(busy[ledger] for ledger in job.ledgers())
@@ -335,12 +335,17 @@ class State:
             job.answer_waiting()
             job.tell_of_progress()
         self._share_out()
+        self._scheduler.share_out(self.datasets.unsettled, self.now)
         active = self.datasets.sweep({job.dataset for job in self.jobs.values()}, self.now)
         for attempt in self.cluster.attempts.values():
             # Nobody waits for this description any more, and its function may never return.
             if isinstance(attempt.subject, Registered) and attempt.subject.record.uid not in active:
-                self.outbox.to_worker(attempt.slot.worker.id).abort.append(attempt.ticket)
+                self.cluster.stop(attempt)
+        self._unload(lambda uid: uid not in active)
+
+    def _unload(self, is_unused: Callable[[str], bool]) -> None:
+        """Ends the processes of these datasets on every worker."""
         for worker in self.cluster.workers.values():
-            if unused := worker.datasets.keys() - active:
-                self.outbox.to_worker(worker.id).forget.extend(unused)
-                worker.datasets = {uid: whole for uid, whole in worker.datasets.items() if uid in active}
+            for uid in list(filter(is_unused, worker.datasets)):
+                self.outbox.to_worker(worker.id).forget.append(uid)
+                del worker.datasets[uid]

@@ -73,7 +73,7 @@ def test_a_new_job_takes_turns_with_one_that_keeps_the_queues_long():
     queue = queue_of(state, "worker 0")
     assert len(queue) > 20
     read(state, "late", size=500)
-    for _ in range(20):
+    for _ in range(100):
         finish_one(state, "worker 0", 0.001)
     assert list(collections.Counter(attempt.subject.ledger for attempt in queue[-20:]).values()) == [10, 10]
 
@@ -106,7 +106,7 @@ def test_many_workers_collect_their_reports_for_longer_and_have_deeper_queues():
     assert depths == [3, 7]
 
 
-@pytest.mark.parametrize(("blocks", "lingers"), [(1000, True), (4, False)])
+@pytest.mark.parametrize(("blocks", "lingers"), [(1000, True), (3, False)])
 def test_reports_of_a_stream_under_way_wait_only_while_the_queue_lasts(blocks, lingers):
     state = state_with(workers=1)
     read(state, "client", rows_dataset(blocks), size=100)

@@ -62,7 +62,7 @@ class Servers:
             self.dispatcher.kill(), self.dispatcher.wait()
             self.start_dispatcher()
         elif fault == "kill an executor":
-            for executor in psutil.Process(victim.pid).children():
+            for executor in psutil.Process(victim.pid).children(recursive=True):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     executor.kill()
         elif fault == "join" and len(self.workers) < 4:
@@ -76,7 +76,7 @@ class Servers:
 
     def close(self):
         executors = [
-            child for each in self.started if each.poll() is None for child in psutil.Process(each.pid).children()
+            child for each in self.started if each.poll() is None for child in psutil.Process(each.pid).children(recursive=True)
         ]
         for process in self.started:
             with process:
