@@ -43,6 +43,8 @@ class Connection:
 
         def attempt() -> T:
             limit = max(1.0, wait.remaining) + seconds
+            if not self._answered:
+                rpc.refuse_old_dispatcher(self._channel, self.credentials, self.peer, limit - seconds)
             return method(request, metadata=self.credentials.metadata, timeout=limit)
 
         reply = rpc.retrying(attempt, self.peer, wait)

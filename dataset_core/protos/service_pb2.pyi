@@ -533,6 +533,7 @@ class Start(google.protobuf.message.Message):
     ANCHOR_FIELD_NUMBER: builtins.int
     ORIGIN_FIELD_NUMBER: builtins.int
     ROUNDS_FIELD_NUMBER: builtins.int
+    EPOCH_FIELD_NUMBER: builtins.int
     outline: builtins.str
     size: builtins.int
     """of this consumer's batch"""
@@ -541,6 +542,8 @@ class Start(google.protobuf.message.Message):
     consumers: builtins.int
     origin: builtins.int
     """the same for iterators that began at the same saved position"""
+    epoch: builtins.int
+    """only for workers, whose functions may ask for it"""
     @property
     def anchor(self) -> global___Anchor: ...
     @property
@@ -558,9 +561,10 @@ class Start(google.protobuf.message.Message):
         anchor: global___Anchor | None = ...,
         origin: builtins.int = ...,
         rounds: collections.abc.Mapping[builtins.int, builtins.int] | None = ...,
+        epoch: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["anchor", b"anchor"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "consumers", b"consumers", "index", b"index", "origin", b"origin", "outline", b"outline", "remainder", b"remainder", "rounds", b"rounds", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["anchor", b"anchor", "consumers", b"consumers", "epoch", b"epoch", "index", b"index", "origin", b"origin", "outline", b"outline", "remainder", b"remainder", "rounds", b"rounds", "size", b"size"]) -> None: ...
 
 global___Start = Start
 
@@ -715,6 +719,7 @@ class Outcome(google.protobuf.message.Message):
     GROUP_COUNTS_FIELD_NUMBER: builtins.int
     GROUP_DIGESTS_FIELD_NUMBER: builtins.int
     SKIPPED_AT_FIELD_NUMBER: builtins.int
+    RUNS_FIELD_NUMBER: builtins.int
     rows: builtins.int
     bytes: builtins.int
     last: builtins.bool
@@ -735,6 +740,8 @@ class Outcome(google.protobuf.message.Message):
     """little-endian uint32; empty if each row gave one"""
     group_digests: builtins.bytes
     """likewise"""
+    runs: builtins.str
+    """JSON, beneath a keyed window: its rows' runs of equal keys"""
     @property
     def failure(self) -> global___Failure:
         """follows the block's `rows` good rows"""
@@ -757,9 +764,10 @@ class Outcome(google.protobuf.message.Message):
         group_counts: builtins.bytes = ...,
         group_digests: builtins.bytes = ...,
         skipped_at: collections.abc.Iterable[builtins.int] | None = ...,
+        runs: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["buckets", b"buckets", "bytes", b"bytes", "digest", b"digest", "failure", b"failure", "first_row", b"first_row", "first_skipped", b"first_skipped", "group_counts", b"group_counts", "group_digests", b"group_digests", "input_rows", b"input_rows", "last", b"last", "rows", b"rows", "skipped", b"skipped", "skipped_at", b"skipped_at"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buckets", b"buckets", "bytes", b"bytes", "digest", b"digest", "failure", b"failure", "first_row", b"first_row", "first_skipped", b"first_skipped", "group_counts", b"group_counts", "group_digests", b"group_digests", "input_rows", b"input_rows", "last", b"last", "rows", b"rows", "runs", b"runs", "skipped", b"skipped", "skipped_at", b"skipped_at"]) -> None: ...
 
 global___Outcome = Outcome
 

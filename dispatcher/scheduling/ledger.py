@@ -129,6 +129,7 @@ class Ledger:
         self.pinned: set[Entry] = set()  # those of each reader's next batch, which no store gives up
         self.missing: dict[Entry, None] = {}
         self.changed = True  # since its walks last looked
+        self.waited = False  # whether a reader has, since the executors were last shared out
         self.computed = 0
         self.timing = Timing()
         self.unreachable: frozenset[str] = frozenset()  # for any reader
@@ -146,7 +147,7 @@ class Ledger:
     def hold(self, wanted: dict[Entry, None], awaited: dict[Entry, None], pinned: set[Entry]) -> None:
         """These, and the inputs of those that are yet to be computed, replace the ones before."""
         before, self.wanted, self.awaited = self.wanted, _with_inputs(wanted), _with_inputs(awaited)
-        self.pinned = pinned
+        self.pinned, self.waited = pinned, self.waited or bool(awaited)
         for entry in [entry for entry in before if entry not in self.wanted]:
             self._put_down(entry)
         for entry in [entry for entry in self.wanted if entry not in before]:

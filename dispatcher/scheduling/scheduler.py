@@ -134,7 +134,10 @@ class Scheduler:
 
     def share_out(self, datasets: Iterable[Registered], now: float) -> None:
         """Takes executors back for the jobs that wait."""
-        first = (next(ledger.missing_in_order(), None) for ledger in self.backlog if ledger.awaited)
+        waited = [ledger for ledger in self.backlog if ledger.waited]
+        for ledger in waited:
+            ledger.waited = bool(ledger.awaited)
+        first = (next(ledger.missing_in_order(), None) for ledger in waited)
         waiting = itertools.chain((dataset for dataset in datasets if dataset.missing), filter(None, first))
         self._shares.review(((task, self._allowed(task, now)) for task in waiting if not is_suspect(task)), now)
 

@@ -229,6 +229,7 @@ class Job:
                 self._outbox,
                 self._backlog,
             )
+            ledger.start.epoch = demand.epoch
             iteration.zones[client.zone] = Readers(ledger, demand.epoch, local=bool(client.zone))
         book, rest = None, Stretch(0, math.inf, start.anchor)
         if demand.HasField("lease"):
