@@ -1,5 +1,6 @@
 """What a job that gets no rows is waiting for, in words."""
 
+import itertools
 from collections.abc import Sequence
 
 from dataset_core.order.blocks import Block, BlockId
@@ -31,7 +32,9 @@ def of_job(job: Job, now: float) -> str:
     awaited = [entry for ledger in job.ledgers() for entry in ledger.awaited if not entry.settled]
     if not awaited:
         told = any(place.reader.unfetched for client in job.clients.values() for place in client.readings.values())
-        return "a trainer to fetch rows that are ready on the workers" if told else "the job's other consumers"
+        if told:
+            return "a trainer to fetch rows that are ready on the workers"
+        return "the job's other consumers" if len(job.clients) > 1 else "its next rows"
     entry = min(awaited, key=lambda entry: (entry.attempts[0].began if entry.attempts else now, entry.rank))
     stages = ", ".join(entry.node.labels[1:-1])
     more = f", and {len(awaited) - 1:,} more block{'s' * (len(awaited) > 2)}" if len(awaited) > 1 else ""
@@ -46,7 +49,8 @@ def _who(attempts: Sequence[Attempt], now: float) -> str:
     return f" ({doing} on {first.slot.worker.info.address}, given to it {now - first.began:.0f} s ago)"
 
 
-def _place(stream: Stream, block: Block) -> str:
+def _place(stream: Stream, block: Block, *, lower: bool = False) -> str:
+    """Of a `lower` block, only where its first rows come from."""
     node, sink = stream.outline.nodes[block.id.node], Sink(listed=False)
     if node.op == "scan":
         return _rows(stream, block.id, 0, None)
@@ -59,8 +63,10 @@ def _place(stream: Stream, block: Block) -> str:
     in_place = node.aligned and below.shuffled != "rows" and not (below.stages and not below.keeps_count)
     if in_place and len(sink.blocks) == 1 and sink.parts:
         return _rows(stream, first.id, int(sink.parts[0][0]) % (1 << ROW_BITS), block.input_rows)
+    if lower:
+        return _place(stream, first, lower=True)
     others = f" and {len(sink.blocks) - 1:,} other places" if len(sink.blocks) > 1 else ""
-    return f"{block.input_rows:,} rows from among {_place(stream, first)}{others}"
+    return f"{block.input_rows:,} rows from among {_place(stream, first, lower=True)}{others}"
 
 
 def _rows(stream: Stream, block: BlockId, skip: int, count: int | None) -> str:
@@ -72,11 +78,8 @@ def _rows(stream: Stream, block: BlockId, skip: int, count: int | None) -> str:
     if scan.files:
         file, last = scan.split_files[split], scan.split_files[span.splits[-1]]
         name = scan.files[file] + (f" on to {scan.files[last]}" if last != file else "")
-        first = (
-            scan.split_first_rows[split]
-            if scan.counted
-            else sum(rows for rows, its in zip(scan.split_rows[:split], scan.split_files, strict=False) if its == file)
-        )
+        earlier = itertools.takewhile(lambda other: scan.split_files[other] == file, reversed(range(split)))
+        first = scan.split_first_rows[split] if scan.counted else sum(scan.split_rows[other] for other in earlier)
     first += span.start + rows.start + skip
     shuffled = "the shuffled " * (node.indexed and node.shuffled == "rows")
     return f"{'about ' * (not scan.counted)}rows {first:,} to {first + (count or len(rows)) - 1:,} of {shuffled}{name}"

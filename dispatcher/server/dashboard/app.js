@@ -101,9 +101,9 @@ function jobRow(job) {
     `${whole(job.rows)} rows delivered in all`,
     `${count(job.rows_per_second)} rows/s`,
     plural(job.clients, "client"),
-    `${plural(job.recomputed_blocks, "block")} recomputed`,
-    `${plural(job.skipped_rows, "row")} skipped`,
-  ];
+    job.recomputed_blocks && `${plural(job.recomputed_blocks, "block")} recomputed`,
+    job.skipped_rows && `${plural(job.skipped_rows, "row")} skipped`,
+  ].filter(Boolean);
   const line = (className, ...children) => keyed(className, element("div", className, ...children));
   const lines = (figures, className, words) =>
     Object.entries(figures).map(([name, value]) => keyed(className + name, element("div", className, ...words(name, value))));

@@ -91,15 +91,15 @@ def training(dataset, step_seconds):
 
 def test_it_shows_a_running_job_and_what_holds_it_up(cluster, page):
     picture = os.environ.get("SCREENSHOT")
-    cluster.worker()
-    dataset = cluster.read(dc.range(16_000).map(decode).map(augment).batch(64), job_name="resnet")
+    cluster.worker(processes=1)
+    dataset = cluster.read(dc.range(40_000).map(decode).map(augment).batch(64), job_name="resnet")
     with training(dataset, 0.04):
         page.goto(link(cluster))
         expect(page.locator("#verdict")).to_contain_text("input-bound: add")
         assert "token" not in page.url
         if picture:
             page.wait_for_function("() => document.querySelector('polyline').points.length > 14")
-        cluster.worker()
+        cluster.worker(processes=1)
         expect(page.locator("#workers tr")).to_have_count(2)
         if picture:
             page.wait_for_function("() => document.querySelector('polyline').points.length > 29")
