@@ -1,6 +1,7 @@
 """Registering pipelines with a service, and making datasets that read them."""
 
 import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dataset_client.control.connection import Connection
@@ -12,6 +13,7 @@ from dataset_core.net import addresses, rpc
 from dataset_core.net.security import TLS
 from dataset_core.pipeline.building import Pipeline
 from dataset_core.plan import shipping
+from dataset_core.plan.own_modules import PyModule
 from dataset_core.plan.plan import Plan
 from dataset_core.protos import service_pb2 as pb
 
@@ -39,13 +41,19 @@ def from_dataset_id(
 
 
 def register_dataset(
-    service: Service, pipeline: Pipeline, dataset_id: str | bytes | int | None = None, **options: Any
+    service: Service,
+    pipeline: Pipeline,
+    dataset_id: str | bytes | int | None = None,
+    *,
+    py_modules: Iterable[PyModule] | None = None,
+    env: Mapping[str, str] | None = None,
+    **options: Any,
 ) -> str:
     """Stores the pipeline under an id, which it returns. An id in use must name the same pipeline.
 
     `options` are `token`, `tls`, `timeout` and `connect_timeout`.
     """
-    record = shipping.pack(_plan_of(pipeline))
+    record = shipping.pack(_plan_of(pipeline), py_modules, env)
     record.id = record.uid[:12] if dataset_id is None else id_text(dataset_id)
     with connect(service, **options) as connection:
         connection.register(record)

@@ -8,7 +8,8 @@ import site
 import sys
 import sysconfig
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,24 @@ from dataset_core import limits
 from dataset_core.arrays.mapped import MappedArray
 
 OUR_PACKAGES = ("dataset_client", "dataset_core")
+CACHED = type(functools.cache(repr))  # what lru_cache makes
+_DISPATCH_CODE = functools.singledispatch(repr).__code__  # type: ignore[attr-defined]
+
+Imported = Callable[[types.FunctionType], list[bytes]]
 
 
-def code_digest(value: object) -> str:
-    """Hashes the user's own code in `value`, and the values that this code refers to."""
-    return _CodeDigest().of(value)
+def code_digest(value: object, imported: Imported | None = None) -> str:
+    """Hashes the user's own code in `value`, and the values that this code refers to.
+
+    With `imported`, which gives the sources that a function imports, it covers those, and what lies behind
+    `lru_cache` and `singledispatch`. Checkpoints hold digests without.
+    """
+    return _CodeDigest(imported).of(value)
+
+
+def is_dispatcher(value: object) -> bool:
+    """Whether `singledispatch` made it."""
+    return isinstance(value, types.FunctionType) and value.__code__ is _DISPATCH_CODE
 
 
 @functools.cache
@@ -30,12 +44,28 @@ def _library_folders() -> tuple[str, ...]:
     return paths["stdlib"], paths["platstdlib"], *site.getsitepackages(), site.getusersitepackages()
 
 
+@functools.lru_cache(256)
+def _installed_in(folder: str, modified: int) -> frozenset[str]:
+    """The entries of the folder that an installer has put there, as `pip install --target` does."""
+    records = (path.read_text(errors="replace") for path in Path(folder).glob("*.dist-info/RECORD"))
+    return frozenset(line.partition(",")[0].partition("/")[0] for record in records for line in record.splitlines())
+
+
 def is_own_file(file: object) -> bool:
-    return isinstance(file, str) and not file.startswith(_library_folders()) and "site-packages" not in file
+    if not isinstance(file, str) or file.startswith(_library_folders()) or "site-packages" in file:
+        return False
+    folder, name = os.path.split(file)
+    while name:
+        with contextlib.suppress(OSError):
+            if name in _installed_in(folder, os.stat(folder).st_mtime_ns):
+                return False
+        folder, name = os.path.split(folder)
+    return True
 
 
 class _CodeDigest:
-    def __init__(self) -> None:
+    def __init__(self, imported: Imported | None) -> None:
+        self._imported = imported
         self._seen: dict[int, object] = {}
 
     def of(self, value: object, depth: int = 0) -> str:
@@ -51,6 +81,8 @@ class _CodeDigest:
     def _parts(self, value: Any) -> list[Any]:
         if isinstance(value, types.CodeType):
             return [value.co_code, value.co_consts, value.co_names]
+        if self._imported and (type(value) is CACHED or is_dispatcher(value)):
+            return [value.__wrapped__, getattr(value, "registry", None)]
         if isinstance(value, types.FunctionType):
             if not is_own_file(value.__globals__.get("__file__", "")):
                 return [value.__module__, value.__qualname__, *_captured(value)]
@@ -58,6 +90,7 @@ class _CodeDigest:
             used = [value.__globals__[name] for name in names if name in value.__globals__]
             modules = [vars(m) for m in used + _captured(value) if isinstance(m, types.ModuleType)]
             used += [m[name] for m in modules if is_own_file(m.get("__file__")) for name in names if name in m]
+            used += self._imported(value) if self._imported else []
             return [value.__code__, value.__defaults__, value.__kwdefaults__, *_captured(value), *used]
         if isinstance(value, type):
             if not is_own_file(getattr(sys.modules.get(value.__module__), "__file__", "")):

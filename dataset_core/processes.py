@@ -1,13 +1,18 @@
 """Starting the service's own processes so that they import the right code and die with their parent."""
 
+import contextlib
+import errno
 import os
 import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
+
+from dataset_core.errors import LimitError
+from dataset_core.forking import register_at_fork
 
 # The package is imported from where this one lies, so a user's `worker.py` on PYTHONPATH shadows nothing.
 _BOOT = """
@@ -19,6 +24,13 @@ for package in ("dataset_core", module.partition(".")[0]):
 del sys.path[0]
 importlib.import_module(module).main()
 """
+
+_SHORTAGES = {
+    **dict.fromkeys((errno.EMFILE, errno.ETOOMANYREFS), "file descriptors. Raise its `ulimit -n`."),
+    errno.ENFILE: "file descriptors, as the whole machine has. Raise fs.file-max.",
+    errno.ENOMEM: "memory or addresses. Look at its `ulimit -v`.",
+    errno.EAGAIN: "processes. Raise its `ulimit -u`.",
+}
 
 _lifelines: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 
@@ -52,11 +64,28 @@ def end(process: subprocess.Popen[bytes]) -> int:
     return process.returncode
 
 
+@contextlib.contextmanager
+def shortage(who: str, purpose: str) -> Iterator[None]:
+    """Names the limit behind an OSError."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _SHORTAGES:
+            raise
+        raise LimitError(f"{who} cannot {purpose}: it has run out of {_SHORTAGES[error.errno]}") from None
+
+
+def take_stdin() -> int:
+    """A descriptor that ends when the parent does. A function that read standard input would wait for ever."""
+    lifeline = os.dup(0)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return lifeline
+
+
 def exit_with_stdin() -> None:
     """Ends this process when the parent that holds its standard input is gone, however it died."""
-    lifeline = os.dup(0)
-    with open(os.devnull) as nothing:  # or a function that reads its input would wait for ever
-        os.dup2(nothing.fileno(), 0)
+    lifeline = take_stdin()
 
     def watch() -> None:
         while os.read(lifeline, 1):
@@ -72,4 +101,4 @@ def _cut_lifelines() -> None:
         lifeline.close()
 
 
-os.register_at_fork(after_in_child=_cut_lifelines)
+register_at_fork(after_in_child=_cut_lifelines)

@@ -147,7 +147,11 @@ def run_command(parser: Parser, serve: Callable[[argparse.Namespace], None]) -> 
     def terminate(*_: object) -> None:
         raise Terminated
 
+    import resource  # servers do not run on Windows, but its clients import this module
+
     flags = parser.parse_args()
+    with contextlib.suppress(ValueError):  # the usual soft limit of 1,024 is for programs that call select()
+        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     if flags.exit_with_stdin:
         exit_with_stdin()
     with errors_as_one_line(parser):

@@ -1,60 +1,83 @@
-"""An executor: it loads plans, computes blocks and writes each one once into the store.
+"""An executor: it computes the blocks of one dataset, and writes each one once into the store.
 
-`main` runs one in a process of its own, taking jobs from the worker over a socket.
+`serve` runs one in a process of its own, taking jobs from the worker over a socket.
 """
 
 import math
-import mmap
+import os
+import select
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 import pyarrow as pa
 
+from dataset_core import limits
 from dataset_core.compute.runner import Runner
 from dataset_core.errors import DataServiceError, to_failure
 from dataset_core.order.blocks import Known
 from dataset_core.order.outline import Share
-from dataset_core.plan import shipping
-from dataset_core.processes import exit_with_stdin
 from dataset_core.protos import service_pb2 as pb
-from dataset_core.seeds import disown_globals
+from worker import growth
 from worker.inputs import Access, Inputs
+from worker.loading import Loader
+from worker.store import STREAM_END_BYTES
 
 #: Such a block travels with its report, which costs less than asking for a place in the store.
 SMALL_BLOCK_BYTES = 128 * 1024
+REST_SECONDS = 2.0  # with no block for this long, it gives back the memory that it kept for the next
+WEIGH_SECONDS = 0.01  # it looks at its size no more often
 
 
 class Job(NamedTuple):
     """Messages are serialised by hand, as pickling them is several times slower."""
 
     assignment: bytes = b""
-    dataset: bytes = b""  # if this executor has not had it yet
-    forget: Sequence[str] = ()
+    dataset: bytes = b""  # without its plan, if this executor has not had it yet
     name_only: bool = False  # say what the assignment is, without running it
     local: Mapping[int, tuple[int, int]] = {}  # the offsets and sizes of its inputs in this worker's store
     access: Access | None = None  # if some are elsewhere
 
 
+class _Lengths(list[int]):
+    """A file that keeps only the length of each write."""
+
+    closed = False
+
+    def write(self, data: bytes) -> None:
+        self.append(len(data))
+
+
 class Executor:
     def __init__(self, reserve: Callable[[int], memoryview], store: memoryview) -> None:
         self._reserve, self._inputs = reserve, Inputs(store)
-        self._runners: dict[str, Runner | DataServiceError] = {}
+        self._runner: Runner | None = None
+        self.ready = False  # if a job leaves it so, the dataset could not be loaded, and another executor should try
 
-    def run(self, job: Job) -> pb.Report:
-        self.forget(job.forget)
-        if not job.assignment:
-            return pb.Report()
+    def run(self, job: Job, loader: Loader) -> pb.Report:
+        return loader.masked(self._report(job, loader))
+
+    def close(self) -> None:
+        if self._runner:
+            self._runner.close()
+        self._inputs.close()
+
+    def _report(self, job: Job, loader: Loader) -> pb.Report:
         task = pb.Assignment.FromString(job.assignment)
         try:
-            runner = self._runner(task.dataset_uid, job.dataset)
+            self.ready = False
+            runner = self._runner = self._runner or Runner(loader.plan())
+            if job.dataset:
+                _adopt(runner, pb.Dataset.FromString(job.dataset))
+            self.ready = True
             if not task.HasField("block"):
                 return pb.Report(description=runner.describe(task.start.size))
             start, block = task.start, Known.from_wire(task.blocks).parse(task.block)
-            computer = runner.computer(start.outline, Share(start.size, start.remainder, 0, start.consumers))
+            share = Share(start.size, start.remainder, 0, start.consumers)
+            computer = runner.computer(start.outline, share, start.epoch)
             if job.name_only:
                 return pb.Report(crash=computer.places.of_block(block))
             with self._inputs.of(task, job.local, job.access) as fetch:
@@ -67,28 +90,6 @@ class Executor:
         except Exception:
             return pb.Report(failure=to_failure(DataServiceError(f"the pipeline failed:\n{traceback.format_exc()}")))
 
-    def forget(self, uids: Sequence[str] | None = None) -> None:
-        for uid in list(self._runners) if uids is None else uids:
-            if isinstance(runner := self._runners.pop(uid, None), Runner):
-                runner.close()
-                self._inputs.close()
-
-    def _runner(self, uid: str, record: bytes) -> Runner:
-        dataset = pb.Dataset.FromString(record)
-        if uid not in self._runners:
-            try:
-                self._runners[uid] = Runner(shipping.originals.get(uid) or shipping.unpack(dataset))
-            except DataServiceError as error:
-                self._runners[uid] = error
-        runner = self._runners[uid]
-        if isinstance(runner, DataServiceError):
-            raise runner.with_traceback(None)
-        if dataset.description.outline:
-            runner.adopt(dataset.description)
-        elif dataset.HasField("description"):
-            runner.earlier = dataset.description
-        return runner
-
     def _write(self, batch: pa.RecordBatch) -> int:
         def write(sink: pa.NativeFile) -> None:
             with pa.ipc.new_stream(sink, batch.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as writer:
@@ -96,35 +97,47 @@ class Executor:
 
         write(measure := pa.MockOutputStream())
         size: int = measure.size()
+        if size >= limits.LENT_BYTES:  # the store aligns a block's end, and a trainer wants its largest buffer aligned
+            write(pa.PythonFile(lengths := _Lengths(), "w"))
+            size += (sum(lengths[: lengths.index(max(lengths))]) + STREAM_END_BYTES - size) % 64
         write(pa.FixedSizeBufferWriter(pa.py_buffer(self._reserve(size))))
         return size
 
 
-def main() -> None:
-    exit_with_stdin()
-    link, store, *search_path = sys.argv[1:]
-    sys.path += search_path
-    pa.set_cpu_count(1)
-    pa.enable_signal_handlers(False)  # Arrow would set one up for each CSV or JSON chunk
-    disown_globals()
-    memory, small = memoryview(mmap.mmap(int(store), 0)), bytearray()
-    with Connection(int(link)) as worker:
+def _adopt(runner: Runner, dataset: pb.Dataset) -> None:
+    if dataset.description.outline:
+        runner.adopt(dataset.description)
+    elif dataset.HasField("description"):
+        runner.earlier = dataset.description
 
-        def reserve(size: int) -> memoryview:
-            nonlocal small
-            if size <= SMALL_BLOCK_BYTES:
-                small = bytearray(size)
-                return memoryview(small)
-            worker.send(size)
-            offset: int = worker.recv()
-            return memory[offset : offset + size]
 
-        executor = Executor(reserve, memory)
-        try:
-            while True:
-                small = bytearray()
-                report = executor.run(Job(*worker.recv()))
-                sys.stdout.flush()  # what a function printed would be lost when the process is killed
-                worker.send((report.SerializeToString(), small))
-        except (EOFError, ConnectionError):
-            pass
+def serve(link: int, store: memoryview, loader: Loader) -> None:
+    """Each reply says whether this process should be replaced."""
+    worker, small = Connection(link), bytearray()
+    os.register_at_fork(after_in_child=worker.close)
+    waiting = select.poll()
+    waiting.register(link, select.POLLIN)
+
+    def reserve(size: int) -> memoryview:
+        nonlocal small
+        if size <= SMALL_BLOCK_BYTES:
+            small = bytearray(size)
+            return memoryview(small)
+        worker.send(size)
+        offset: int = worker.recv()
+        return store[offset : offset + size]
+
+    executor, sizes, weighed = Executor(reserve, store), growth.Growth(), 0.0
+    try:
+        while True:
+            small = bytearray()
+            if not waiting.poll(1000 * REST_SECONDS):
+                growth.give_back()
+            report = executor.run(Job(*worker.recv()), loader)
+            sys.stdout.flush()  # what a function printed would be lost when the process is killed
+            spent = not executor.ready
+            if time.monotonic() - weighed > WEIGH_SECONDS:
+                spent, weighed = spent or sizes.is_endless(growth.private_bytes()), time.monotonic()
+            worker.send((report.SerializeToString(), small, spent))
+    except (EOFError, OSError):
+        pass

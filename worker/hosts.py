@@ -1,95 +1,135 @@
-"""Where an executor runs: in a child process, or on a thread of this one."""
+"""Where a dataset's executors run: in processes of their own, or on a thread of this one."""
 
 import os
-import signal
-import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Protocol
 
-from dataset_core import processes
+from dataset_core.plan.parcel import Parcel
 from dataset_core.protos import service_pb2 as pb
+from worker import memory
 from worker.executor import Executor, Job
+from worker.forks import END_SECONDS, Child, Forked, Templates, scratch_folder
+from worker.loading import GuestLoader
 from worker.store import Store, Stored
 
-# There is an executor for each core, so libraries must not start a thread for each core as well.
-_THREAD_SETTINGS = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "OPENCV_FOR_THREADS_NUM",
-    "RAYON_NUM_THREADS",
-)
-# Fresh pages cost more than the work done in them, so malloc is told to keep what it frees.
-_MALLOC_SETTINGS = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
-    "MIMALLOC_PURGE_DELAY": "1000",
-}
-# So that `hash` of a string, and the order of a set, are the same on every executor and in every run.
-_HASH_SETTINGS = {"PYTHONHASHSEED": "0"}
+Reserve = Callable[[int], Stored]
 
 
 class Crash(Exception):
     """The executor is gone; the message says how."""
 
+    def __init__(self, how: str, *, innocent: bool = False, lingering: bool = False) -> None:
+        super().__init__(how)
+        self.innocent = innocent  # it was stopped along with another
+        self.lingering = lingering  # it may yet write to the store
+
 
 class Host(Protocol):
+    spent: bool  # it should be replaced
+
     def run(self, job: Job) -> pb.Report: ...
 
     def interrupt(self) -> None:
-        """Makes a running job crash, if it can. Any thread may call it."""
+        """Makes a running job crash, if it can."""
 
     def close(self) -> None: ...
 
 
+class Hosts(Protocol):
+    """Those of one dataset."""
+
+    def start(self, reserve: Reserve) -> Host: ...
+
+    def close(self) -> None: ...
+
+
+class ProcessHosts:
+    def __init__(self, dataset: pb.Dataset, store: Store, templates: Templates) -> None:
+        parcel = Parcel.of(plan := dataset.plan)
+        self._needs = parcel.env, parcel.libraries, dataset.python_version
+        self._store, self._templates = store, templates
+        self._plan = memory.plan_file(plan)
+        self._template: Forked | None = None
+
+    def start(self, reserve: Reserve) -> Host:
+        if self._template is None or not self._template.alive:
+            self._end_template()
+            self._template = self._templates.fork_job(*self._needs, self._plan)
+        return ProcessHost(self._template, self._store, reserve)
+
+    def close(self) -> None:
+        self._end_template()
+        os.close(self._plan)
+
+    def _end_template(self) -> None:
+        template, self._template = self._template, None
+        if template:
+            template.close()
+
+
 class ProcessHost:
-    def __init__(self, store: Store, reserve: Callable[[int], Stored], search_path: Sequence[str]) -> None:
-        self._store, self._reserve = store, reserve
-        environment = {**_MALLOC_SETTINGS, **os.environ, **dict.fromkeys(_THREAD_SETTINGS, "1"), **_HASH_SETTINGS}
-        ours, theirs = socket.socketpair()
-        with theirs:
-            fds = [theirs.fileno(), store.fd]
-            self._process = processes.spawn(
-                "worker.executor", [*map(str, fds), *search_path], environment, pass_fds=fds
-            )
-        self._link = Connection(ours.detach())
+    def __init__(self, template: Forked, store: Store, reserve: Reserve) -> None:
+        self._template, self._store, self._reserve = template, store, reserve
+        self._child = Child(template, {})
+        self._link = Connection(self._child.link.fileno())
+        self.spent = False
 
     def run(self, job: Job) -> pb.Report:
         try:
             self._link.send(tuple(job))
             while isinstance(reply := self._link.recv(), int):
                 self._link.send(self._reserve(reply).offset)
-            report, block = reply
+            report, block, self.spent = reply
             if block:
                 self._store.view(self._reserve(len(block)))[:] = block
             return pb.Report.FromString(report)
         except (EOFError, OSError):
-            status = self._process.wait()
-            how = f"exited with status {status}" if status >= 0 else f"was ended by {signal.Signals(-status).name}"
-            raise Crash(f"it {how}") from None
+            self._child.kill()
+            own = self._child.fate(END_SECONDS)
+            how = own or self._template.child.fate(END_SECONDS * (own is not None)) or "was lost"
+            raise Crash(f"it {how}", innocent=self._template.abandoned, lingering=own is None) from None
 
     def interrupt(self) -> None:
-        self._process.kill()
+        self._child.kill()
+        self._template.abandon_if_loading()
 
     def close(self) -> None:
-        processes.end(self._process)
+        self._child.kill()
+        self._child.link.detach()  # the connection closes it
         self._link.close()
+        self._child.close()
+
+
+class ThreadHosts:
+    def __init__(self, dataset: pb.Dataset, store: Store) -> None:
+        self._dataset, self._store = pb.Dataset.FromString(dataset.SerializeToString()), store
+
+    def start(self, reserve: Reserve) -> Host:
+        return ThreadHost(GuestLoader(self._dataset, scratch_folder()), self._store, reserve)
+
+    def close(self) -> None:
+        pass
 
 
 class ThreadHost:
-    def __init__(self, store: Store, reserve: Callable[[int], Stored]) -> None:
+    def __init__(self, loader: GuestLoader, store: Store, reserve: Reserve) -> None:
+        self._loader = loader
         self._executor = Executor(lambda size: store.view(reserve(size)), memoryview(store.map))
+        self.spent = False
 
     def run(self, job: Job) -> pb.Report:
         try:
-            return self._executor.run(job)
+            with self._loader.environment():
+                return self._executor.run(job, self._loader)
         except BaseException as error:
-            raise Crash(f"it raised {error!r}") from None
+            raise Crash(f"it raised {type(error).__name__}") from None
+        finally:
+            self.spent = not self._executor.ready
 
     def interrupt(self) -> None:
         """Threads cannot be stopped: the job runs on, and its result is dropped."""
 
     def close(self) -> None:
-        self._executor.forget()
+        self._executor.close()
+        self._loader.close()

@@ -8,14 +8,17 @@ from collections.abc import Callable, Iterator
 
 import grpc
 
-from dataset_core.errors import DataServiceError, UnavailableError
+from dataset_core.errors import ConflictError, DataServiceError, UnavailableError
 from dataset_core.net import rpc
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.protos.service_pb2_grpc import DispatcherStub
 
 HEARTBEAT_SECONDS = 0.5
+GOODBYE_SECONDS = 1.0
+QUIET_SECONDS = 2.0  # a loss is not logged sooner, as the worker may be about to end along with its dispatcher
 
 _log = logging.getLogger("dataset_service.worker")
+_Loss = tuple[DataServiceError, float] | None  # why and when, until it is logged
 
 
 class Link:
@@ -28,7 +31,7 @@ class Link:
         self._reports: list[pb.Report] = []
         self._due, self._linger = 0.0, 0.0
         self._stream = 0
-        self._draining = self._closed = False
+        self._draining = self._leaving = self._closed = False
         self._thread: threading.Thread | None = None
         self.registered = threading.Event()
         self.error: DataServiceError | None = None
@@ -48,6 +51,14 @@ class Link:
         with self._changed:
             self._draining = True
             self._send_within(0)
+
+    def leave(self) -> None:
+        """Tells the dispatcher that the end of this stream is no crash."""
+        with self._changed:
+            self._leaving = True
+            self.drain()
+        if self._thread and self.error is None:
+            self._thread.join(GOODBYE_SECONDS)
 
     def close(self) -> None:
         with self._changed:
@@ -72,14 +83,20 @@ class Link:
                     return
                 message = pb.WorkerMessage(reports=self._reports, draining=self._draining)
                 self._reports, self._due = [], time.monotonic() + HEARTBEAT_SECONDS
+                last = self._leaving
             yield message
+            if last:
+                return
 
     def _run(self, info: pb.WorkerInfo, obey: Callable[[pb.Orders], None], reset: Callable[[], None]) -> None:
         stub, pause = DispatcherStub(self._channel), 0.02
+        lost: _Loss = None
         while not self._closed and not self._draining:
             info.id = uuid.uuid4().hex
             try:
+                rpc.refuse_old_dispatcher(self._channel, self._credentials, self._peer, rpc.CONNECT_SECONDS)
                 for orders in stub.Work(self._outgoing(info, self._stream), metadata=self._credentials.metadata):
+                    lost = _log_loss(lost, 0)
                     self.registered.set()
                     self.error, pause = None, 0.02
                     self._linger = orders.linger_seconds if orders.assignments else self._linger
@@ -87,10 +104,14 @@ class Link:
                 error: DataServiceError = UnavailableError(f"{self._peer} (it dropped this worker)")
             except grpc.RpcError as failure:
                 error = rpc.translate(failure, self._peer)
+            except ConflictError as refusal:
+                error = refusal
             except ValueError:  # the channel was closed before the call began
                 return
-            if self.registered.is_set() and self.error is None and not self._closed:
-                _log.warning("Lost %s; registering again", error)
+            if self._closed or self._leaving:
+                return
+            first = self.registered.is_set() and self.error is None
+            lost = (error, time.monotonic()) if first else _log_loss(lost, QUIET_SECONDS)
             self.error = error
             with self._changed:
                 self._stream += 1
@@ -99,3 +120,10 @@ class Link:
             with self._changed:
                 self._changed.wait_for(lambda: self._closed, pause)
             pause = min(2 * pause, 0.5)
+
+
+def _log_loss(lost: _Loss, after: float) -> _Loss:
+    if lost is None or time.monotonic() < lost[1] + after:
+        return lost
+    _log.warning("Lost %s; registering again", lost[0])
+    return None

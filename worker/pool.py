@@ -1,43 +1,68 @@
-"""The executors of a worker, each with a queue and a thread that feeds it.
+"""A worker's lanes, one for each core: a queue, and a thread that feeds it to the executor of each block's dataset.
 
 Every assignment ends in exactly one report, whether it ran, crashed or was dropped.
+One lock guards all of it, and only `Host.run` is called without.
 """
 
+import contextlib
 import functools
 import logging
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
+from dataset_core.errors import DataServiceError, to_failure
+from dataset_core.processes import shortage
 from dataset_core.protos import service_pb2 as pb
+from worker import resources
 from worker.executor import Job
-from worker.hosts import Crash, Host, ProcessHost, ThreadHost
+from worker.forks import END_SECONDS, Templates
+from worker.hosts import Crash, Host, Hosts, ProcessHosts, ThreadHosts
 from worker.inputs import Access
 from worker.store import Store, Stored
 
 #: How long cancelled work may run on. Killing an executor loses what its functions have loaded.
 ABORT_SECONDS = 1.0
+#: It doubles, so often at most, for an executor that is killed before it has finished anything. Else one that takes
+#: long to load would lose every race to those that have loaded, and never get there.
+MOST_DOUBLINGS = 6
 
 _log = logging.getLogger("dataset_service.worker")
 
 
 @dataclass(eq=False)
+class _Dataset:
+    record: bytes  # without its plan
+    hosts: Hosts | DataServiceError
+    cold_kills: Counter["_Lane"] = field(default_factory=Counter)
+    forgotten: bool = False
+
+
+@dataclass(eq=False)
+class _Executor:
+    dataset: _Dataset
+    host: Host
+    record: bytes = b""  # that it has had
+    warm: bool = False  # it has finished a block
+    used: float = 0.0
+
+
+@dataclass(eq=False)
 class _Lane:
     wake: threading.Condition
-    queue: deque[tuple[pb.Assignment, bytes]] = field(default_factory=deque)
-    loaded: dict[str, bytes] = field(default_factory=dict)  # the datasets that its executor has
-    forget: list[str] = field(default_factory=list)
+    queue: deque[tuple[pb.Assignment, _Dataset]] = field(default_factory=deque)
+    executors: dict[_Dataset, _Executor] = field(default_factory=dict)
     running: int | None = None
+    current: _Executor | None = None
     dropped: bool = False
-    abort_at: float | None = None
+    aborted_at: float | None = None
     written: Stored | None = None
-    host: Host | None = None
 
 
 class Pool:
-    """`report` is told whether the executor has run dry, and so whether the report is urgent."""
+    """`report` is told whether the lane has run dry, and so whether the report is urgent."""
 
     def __init__(
         self,
@@ -48,17 +73,17 @@ class Pool:
         access: Access,
     ) -> None:
         self._store, self._report, self._access = store, report, access
-        self._new_host = functools.partial(ProcessHost, search_path=search_path) if processes else ThreadHost
+        self._templates = Templates(store.fd, search_path) if processes else None
+        self._most_executors = resources.most_executors()
         self._lock = threading.RLock()
-        self._datasets: dict[str, bytes] = {}
+        self._datasets: dict[str, _Dataset] = {}
         self._closed = False
         self._lanes = [_Lane(threading.Condition(self._lock)) for _ in range(processes or 1)]
         self._threads = [
             threading.Thread(target=self._feed, args=(lane,), name="dataset-service-executor", daemon=True)
             for lane in self._lanes
         ]
-        for lane, thread in zip(self._lanes, self._threads, strict=True):
-            self._replace_host(lane)
+        for thread in self._threads:
             thread.start()
 
     @property
@@ -73,7 +98,8 @@ class Pool:
     def obey(self, orders: pb.Orders) -> None:
         with self._lock:
             self._forget(orders.forget)
-            self._datasets.update((dataset.uid, dataset.SerializeToString()) for dataset in orders.datasets)
+            for record in orders.datasets:
+                self._learn(record)
             for assignment in orders.assignments:
                 lane = self._lanes[assignment.executor]
                 lane.queue.append((assignment, self._datasets[assignment.dataset_uid]))
@@ -90,30 +116,54 @@ class Pool:
             self._store.drop()
             self._forget(list(self._datasets))
 
-    def stop_aborted(self) -> None:
-        """Call it now and then."""
+    def keep_up(self) -> None:
+        """Call it a few times a second."""
         with self._lock:
             for lane in self._lanes:
-                if lane.host and lane.abort_at is not None and time.monotonic() > lane.abort_at:
-                    lane.host.interrupt()
+                if (executor := lane.current) and lane.aborted_at is not None:
+                    alone = all(dataset is executor.dataset for _, dataset in lane.queue)
+                    doublings = executor.dataset.cold_kills[lane] if alone and not executor.warm else 0
+                    if time.monotonic() > lane.aborted_at + ABORT_SECONDS * 2 ** min(doublings, MOST_DOUBLINGS):
+                        executor.dataset.cold_kills[lane], lane.aborted_at = 0 if executor.warm else doublings + 1, None
+                        executor.host.interrupt()
+            if self._templates and not self._closed:
+                self._templates.keep_up()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
+            self._forget(list(self._datasets))
             for lane in self._lanes:
                 lane.wake.notify()
-                if lane.host:
-                    lane.host.interrupt()
+            if self._templates:
+                self._templates.close()
         for thread in self._threads:
-            thread.join(ABORT_SECONDS)  # only a function stuck in this very process outlasts it
+            thread.join(END_SECONDS)  # only a function stuck in this very process outlasts it
+
+    def _learn(self, record: pb.Dataset) -> None:
+        """It comes again when it has been described."""
+        dataset = self._datasets.setdefault(record.uid, _Dataset(b"", DataServiceError()))
+        if isinstance(dataset.hosts, DataServiceError) and not self._closed:
+            try:
+                with shortage("this worker", "take a pipeline"):
+                    templates, store = self._templates, self._store
+                    dataset.hosts = ProcessHosts(record, store, templates) if templates else ThreadHosts(record, store)
+            except DataServiceError as error:
+                dataset.hosts = error.with_traceback(None)
+        record.ClearField("plan")
+        dataset.record = record.SerializeToString()
 
     def _forget(self, uids: Collection[str]) -> None:
-        for uid in uids:
-            self._datasets.pop(uid, None)
+        """Their processes end now, with all that those have started."""
+        for dataset in filter(None, (self._datasets.pop(uid, None) for uid in uids)):
+            dataset.forgotten = True
             for lane in self._lanes:
-                if lane.loaded.pop(uid, None):
-                    lane.forget.append(uid)
-                    lane.wake.notify()
+                if (executor := lane.executors.get(dataset)) and executor is lane.current:
+                    executor.host.interrupt()
+                elif executor:
+                    lane.executors.pop(dataset).host.close()
+            if not isinstance(dataset.hosts, DataServiceError):
+                dataset.hosts.close()
 
     def _drop(self, tickets: set[int], abort: Collection[int]) -> None:
         for lane in self._lanes:
@@ -121,56 +171,79 @@ class Pool:
                 lane.queue.remove(item)
                 self._report(pb.Report(ticket=item[0].ticket, cancelled=True), True)
             lane.dropped |= lane.running in tickets
-            if lane.running in abort and lane.abort_at is None:
-                lane.abort_at = time.monotonic() + ABORT_SECONDS
+            if lane.running in abort and lane.aborted_at is None:
+                lane.aborted_at = time.monotonic()
         self._store.drop(tickets)
 
-    def _replace_host(self, lane: _Lane) -> None:
-        def reserve(size: int) -> Stored:
-            lane.written = self._store.reserve(size)
-            return lane.written
-
-        with self._lock:
-            if lane.host:
-                lane.host.close()
-            lane.host, lane.loaded = None if self._closed else self._new_host(self._store, reserve), {}
-
     def _feed(self, lane: _Lane) -> None:
-        while True:
-            with self._lock:
-                lane.wake.wait_for(lambda: self._closed or lane.queue or lane.forget)
-                if self._closed:
-                    break
-                task, dataset = lane.queue.popleft() if lane.queue else (pb.Assignment(), b"")
-                lane.running, lane.dropped = task.ticket, False
-                news = dataset if lane.loaded.get(task.dataset_uid) is not dataset else b""
-                job = Job(task.SerializeToString(), news, lane.forget)
-                lane.forget = []
-                if news:
-                    lane.loaded[task.dataset_uid] = dataset
-            self._finish(lane, task, self._run(lane, job, task, dataset))
-        self._replace_host(lane)
+        while self._feed_one(lane):
+            pass
 
-    def _run(self, lane: _Lane, job: Job, task: pb.Assignment, dataset: bytes) -> pb.Report:
-        assert lane.host is not None
+    def _feed_one(self, lane: _Lane) -> bool:
+        with self._lock:
+            lane.wake.wait_for(lambda: self._closed or lane.queue)
+            if self._closed:
+                return False
+            task, dataset = lane.queue.popleft()
+            lane.running, lane.dropped = task.ticket, False
+        self._finish(lane, task, self._run(lane, task, dataset))
+        return True
+
+    def _run(self, lane: _Lane, task: pb.Assignment, dataset: _Dataset) -> pb.Report:
+        assignment = task.SerializeToString()
+        tickets = [each.ticket for each in pb.Locations.FromString(task.inputs).blocks]
         try:
-            tickets = [each.ticket for each in pb.Locations.FromString(task.inputs).blocks]
             with self._store.pinned(tickets, lending=False) as blocks:
                 local = {ticket: (b.offset, b.size) for ticket, b in zip(tickets, blocks, strict=True) if b}
-                return lane.host.run(job._replace(local=local, access=None if all(blocks) else self._access))
+                return self._execute(
+                    lane, dataset, Job(assignment, local=local, access=None if all(blocks) else self._access)
+                )
+        except DataServiceError as error:
+            return pb.Report(failure=to_failure(error))
         except Crash as crash:
-            self._replace_host(lane)
-            if lane.dropped or self._closed or not task.ticket:
+            if crash.lingering:
+                lane.written = None  # its place is never used again
+            if lane.dropped or dataset.forgotten or crash.innocent:
                 return pb.Report(cancelled=True)
             place = "a block" if task.HasField("block") else "the sample rows"
             if task.HasField("block"):
-                try:
-                    place = lane.host.run(Job(job.assignment, dataset, name_only=True)).crash or place
-                    lane.loaded[task.dataset_uid] = dataset
-                except Crash:
-                    self._replace_host(lane)
+                with contextlib.suppress(Crash, DataServiceError):
+                    place = self._execute(lane, dataset, Job(assignment, name_only=True)).crash or place
             _log.warning("An executor died on %s: %s", place, crash)
             return pb.Report(crash=f"{crash} on {place}")
+
+    def _execute(self, lane: _Lane, dataset: _Dataset, job: Job) -> pb.Report:
+        with self._lock:
+            executor = lane.current = lane.executors.get(dataset) or self._start(lane, dataset)
+            if executor.record is not dataset.record:
+                job, executor.record = job._replace(dataset=dataset.record), dataset.record
+        report = None
+        try:
+            report = executor.host.run(job)
+            return report
+        finally:
+            with self._lock:
+                lane.current, executor.used = None, time.monotonic()
+                executor.warm |= report is not None and report.HasField("outcome")
+                if report is None or executor.host.spent or dataset.forgotten:
+                    lane.executors.pop(dataset).host.close()
+
+    def _start(self, lane: _Lane, dataset: _Dataset) -> _Executor:
+        if dataset.forgotten:
+            raise Crash("its job has ended")
+        if isinstance(dataset.hosts, DataServiceError):
+            raise dataset.hosts.with_traceback(None)
+        if self._templates and sum(len(each.executors) for each in self._lanes) >= self._most_executors:
+            idle = [(e, each) for each in self._lanes for e in each.executors.values() if e is not each.current]
+            for oldest, owner in sorted(idle, key=lambda pair: pair[0].used)[:1]:
+                owner.executors.pop(oldest.dataset).host.close()
+        with shortage("this worker", "start an executor"):
+            host = dataset.hosts.start(functools.partial(self._reserve, lane))
+        return lane.executors.setdefault(dataset, _Executor(dataset, host))
+
+    def _reserve(self, lane: _Lane, size: int) -> Stored:
+        lane.written = self._store.reserve(size)
+        return lane.written
 
     def _finish(self, lane: _Lane, task: pb.Assignment, report: pb.Report) -> None:
         with self._lock:
@@ -181,7 +254,6 @@ class Pool:
                 self._store.publish(task.ticket, written)
             else:
                 self._store.release([written])
-            lane.running = lane.abort_at = None
+            lane.running = lane.aborted_at = None
             report.ticket = task.ticket
-            if task.ticket:
-                self._report(report, not lane.queue)
+            self._report(report, not lane.queue)

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -31,6 +32,12 @@ def usable_memory(root: Path = Path("/")) -> int:
     found = [*_limits(root, "", "memory.max"), *_limits(root, "memory", "memory.limit_in_bytes")]
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *(int(limit) for (limit,) in found if limit.isdigit())])
+
+
+def most_executors() -> int:
+    """For all jobs together, idle ones too. Each takes two of the worker's descriptors, and memory of its own."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return min(usable_memory() // (48 * MIB), descriptors // 8)
 
 
 def default_store_bytes(executors: int) -> int:

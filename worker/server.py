@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import itertools
+import logging
 import math
 import socket
 import sys
@@ -14,6 +16,7 @@ from dataset_core import checks, health, settings
 from dataset_core.errors import UnavailableError
 from dataset_core.net import addresses, rpc
 from dataset_core.net.security import TLS
+from dataset_core.processes import shortage
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.transfer import frames
 from dataset_core.waiting import Wait
@@ -25,6 +28,9 @@ from worker.serving import ShmServer, TcpServer, grpc_handler
 from worker.store import Store
 
 DRAIN_SECONDS = 10.0
+_TICKS_A_SECOND = 4
+
+_log = logging.getLogger("dataset_service.worker")
 
 
 class WorkerServer:
@@ -74,8 +80,11 @@ class WorkerServer:
         )
         self._stopped, self._draining = threading.Event(), False
         self._worked = time.monotonic()
-        with contextlib.ExitStack() as stack:
+        with shortage("the worker", "start"), contextlib.ExitStack() as stack:
             store = self._store = stack.enter_context(contextlib.closing(Store(budget)))
+            if store.budget < budget:
+                _log.warning("`%s` allows a store of %d bytes, not %d", store.limit, store.budget, budget)
+                info.store_bytes = store.budget
             server = self._server = rpc.Server(host, port, credentials, plaintext)
             if info.grpc:
                 server.grpc.add_generic_rpc_handlers([grpc_handler(store)])
@@ -103,7 +112,7 @@ class WorkerServer:
             stack.callback(upkeep.join)
             stack.callback(self._stopped.set)
             self._resources = stack.pop_all()
-        atexit.register(self.kill)
+        atexit.register(self.stop)
 
     def drain(self, seconds: float = DRAIN_SECONDS) -> None:
         """Takes no more work, serves what it has for up to `seconds`, and stops."""
@@ -113,15 +122,16 @@ class WorkerServer:
         deadline = time.monotonic() + seconds
         while not self._stopped.wait(0.02) and (self._pool.busy or len(self._store)) and time.monotonic() < deadline:
             pass
-        self.kill()
+        self.stop()
 
     def stop(self) -> None:
         """Stops at once. Its blocks are computed again elsewhere, so no row is lost."""
+        self._link.leave()
         self.kill()
 
     def kill(self) -> None:
         """Stops as a crash would: connections break, and nobody is told first."""
-        atexit.unregister(self.kill)
+        atexit.unregister(self.stop)
         self._resources.close()
 
     def join(self, idle_seconds: float | None = None) -> None:
@@ -155,10 +165,13 @@ class WorkerServer:
         health.declare_ready(self._server, self._link.error is None and not self._draining)
 
     def _keep_up(self) -> None:
-        while not self._stopped.wait(1):
-            self._declare_readiness()
-            self._pool.stop_aborted()
-            self._store.shrink_if_quiet()
+        for tick in itertools.count(1):
+            if self._stopped.wait(1 / _TICKS_A_SECOND):
+                return
+            self._pool.keep_up()
+            if not tick % _TICKS_A_SECOND:
+                self._declare_readiness()
+                self._store.shrink_if_quiet()
 
 
 def _route_to(address: str) -> str:

@@ -9,15 +9,17 @@ import bisect
 import contextlib
 import mmap
 import os
-import tempfile
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
 
+from dataset_core.errors import LimitError
+from worker import memory
+
 _SPARE_ADDRESSES = 64 << 30  # costs nothing until it is touched
-_STREAM_END_BYTES = 8
+STREAM_END_BYTES = 8
 
 
 @dataclass(eq=False)
@@ -29,13 +31,17 @@ class Stored:
 
 
 class Store:
+    """`budget` is less than was asked for if `limit`, which names a `ulimit`, leaves no room for it."""
+
     def __init__(self, budget: int) -> None:
-        self._budget, size = budget, _whole_pages(2 * budget + _SPARE_ADDRESSES)
-        if hasattr(os, "memfd_create"):
-            self.fd = os.memfd_create("dataset-service-store")
-        else:
-            with tempfile.TemporaryFile() as file:
-                self.fd = os.dup(file.fileno())
+        largest, self.limit = memory.largest_store()
+        size = min(_whole_pages(2 * budget + _SPARE_ADDRESSES), largest - largest % mmap.PAGESIZE)
+        if not size:
+            raise LimitError(
+                f"`{self.limit}` leaves no room for a worker's store, which is a file in memory. Raise it."
+            )
+        self.budget, self._size = min(budget, size // 2), size
+        self.fd = memory.new_file("store")
         os.ftruncate(self.fd, size)
         self.map = mmap.mmap(self.fd, size)
         self._memory = pa.py_buffer(self.map)
@@ -50,15 +56,20 @@ class Store:
 
     @property
     def can_spare_pinned(self) -> bool:
-        return self._pinned_bytes <= self._budget // 4
+        return self._pinned_bytes <= self.budget // 4
 
     def reserve(self, size: int) -> Stored:
         """Takes the lowest place that fits, where the pages are likeliest to be resident already."""
         with self._lock:
             self._quiet_calls = 0
-            shift = (_STREAM_END_BYTES - size) % 64  # aligns the last buffer's end, and as a rule all the others
+            shift = (STREAM_END_BYTES - size) % 64  # aligns the last buffer's end, and as a rule all the others
             room = _whole_pages(shift + size)
-            index = next(i for i, (start, stop) in enumerate(self._free) if stop - start > room)
+            index = next((i for i, (start, stop) in enumerate(self._free) if stop - start > room), None)
+            if index is None:
+                raise LimitError(
+                    f"the worker's store of {self._size:,} bytes has no room for a block of {size:,}. "
+                    "Raise --store-bytes, and any `ulimit -f` or `ulimit -v`."
+                )
             start, stop = self._free[index]
             self._free[index] = (start + room, stop)
             return Stored(start + shift, size)
@@ -125,7 +136,7 @@ class Store:
         del self._memory, self.map
 
     def _give_back(self, start: int, stop: int) -> None:
-        self._discard(max(start, _whole_pages(self._budget)), stop)
+        self._discard(max(start, _whole_pages(self.budget)), stop)
         index = bisect.bisect(self._free, (start, stop))
         if index < len(self._free) and self._free[index][0] == stop:
             stop = self._free.pop(index)[1]

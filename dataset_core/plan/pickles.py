@@ -5,9 +5,13 @@ import io
 import pickle
 import pkgutil
 import types
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 import dataset_core
+from dataset_core.errors import ShippingError
 
 #: The classes that releases before 0.3 stored a plan and its listing in.
 _GONE = {
@@ -30,7 +34,12 @@ class _Unpickler(pickle.Unpickler):
             return Remnant
         try:
             return super().find_class(module, name)
-        except (ImportError, AttributeError):
+        except (ImportError, AttributeError) as error:
+            if module.partition(".")[0] == "numpy":
+                raise ShippingError(
+                    f"the worker's NumPy {np.__version__} is incompatible with the one that the pipeline was built or "
+                    f"described with: it has no {module}.{name}. Install the same major version of NumPy everywhere."
+                ) from error
             if module.partition(".")[0] != dataset_core.__name__:
                 raise
         for found in pkgutil.walk_packages(dataset_core.__path__, f"{dataset_core.__name__}."):
@@ -41,5 +50,9 @@ class _Unpickler(pickle.Unpickler):
         raise AttributeError(f"this release has no {name}, which was in {module}")
 
 
+def reader(data: bytes | memoryview, buffers: Iterable[bytes | memoryview] = ()) -> pickle.Unpickler:
+    return _Unpickler(io.BytesIO(data), buffers=buffers)
+
+
 def loads(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
+    return reader(data).load()

@@ -76,7 +76,10 @@ class Servers:
 
     def close(self):
         executors = [
-            child for each in self.started if each.poll() is None for child in psutil.Process(each.pid).children(recursive=True)
+            child
+            for each in self.started
+            if each.poll() is None
+            for child in psutil.Process(each.pid).children(recursive=True)
         ]
         for process in self.started:
             with process:

@@ -1,7 +1,6 @@
 """What travels with a function."""
 
 import os
-import pickle
 import threading
 
 import numpy as np
@@ -9,8 +8,14 @@ import pytest
 
 import dataset_client as dc
 from dataset_core.plan import shipping
+from dataset_core.plan.parcel import Parcel
 
 LOCKS = {"a": [threading.Lock()]}
+
+
+def rows_of(packed):
+    with shipping.unpacked(Parcel.of(bytearray(packed.plan)), packed.python_version, "", alone=False) as plan:
+        return list(dc.Pipeline(plan))
 
 
 @pytest.mark.parametrize("view", [lambda a: a, lambda a: a[100:, ::-2], lambda a: np.asarray(a).T])
@@ -21,11 +26,11 @@ def test_a_memmap_travels_as_its_path(view, tmp_path):
     captured = view(mapped)
     packed = shipping.pack(dc.range(1).map(lambda row: {"x": captured}).plan)
     assert packed.ByteSize() < 10_000
-    (row,) = dc.Pipeline(shipping.unpack(packed))
+    (row,) = rows_of(packed)
     assert np.array_equal(row["x"], view(values)) and np.array_equal(mapped, values)
     os.remove(tmp_path / "a.npy")
     with pytest.raises(dc.ShippingError, match=r"a\.npy, which is missing here"):
-        shipping.unpack(packed)
+        rows_of(packed)
 
 
 def test_a_memmap_that_differs_from_its_file_travels_as_bytes(tmp_path):
@@ -33,7 +38,8 @@ def test_a_memmap_that_differs_from_its_file_travels_as_bytes(tmp_path):
     private = np.load(tmp_path / "a.npy", "c")
     private[0] = 1
     computed = np.load(tmp_path / "a.npy", "r") + 2
-    assert [each.tolist() for each in pickle.loads(shipping._dumps([private, computed]))] == [[1, 0, 0], [2, 2, 2]]
+    (row,) = rows_of(shipping.pack(dc.range(1).map(lambda row: {"a": private, "b": computed}).plan))
+    assert [each.tolist() for each in row.values()] == [[1, 0, 0], [2, 2, 2]]
 
 
 class Model:

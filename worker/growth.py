@@ -1,0 +1,41 @@
+"""Telling an executor that keeps growing from one that has loaded something large."""
+
+import contextlib
+import ctypes
+import mmap
+
+import pyarrow as pa
+
+from dataset_core.limits import MIB
+
+RISE_BYTES = 64 * MIB
+MOST_RISES = 5
+
+
+class Growth:
+    """Counts the times that a size has reached a new height. However far it jumps, a jump counts once."""
+
+    def __init__(self) -> None:
+        self._height: int | None = None
+        self._rises = 0
+
+    def is_endless(self, size: int) -> bool:
+        if self._height is None or size >= self._height + RISE_BYTES:
+            self._rises += self._height is not None
+            self._height = size
+        return self._rises >= MOST_RISES
+
+
+def private_bytes() -> int:
+    """Of this process, without the store and other mapped files. 0 where the system does not say."""
+    with contextlib.suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
+        _, resident, shared, *_ = file.read(256).split()
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
+    return 0
+
+
+def give_back() -> None:
+    """What the allocators keep for the next block."""
+    pa.default_memory_pool().release_unused()
+    with contextlib.suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
