@@ -103,7 +103,7 @@ def _position(job: pb.JobStatus) -> Report:
     return {
         "epoch": leader.epoch if leader else None,
         "progress": leader.progress if leader and leader.HasField("progress") else None,
-        "inputs": {name: {"rows": each.rows, "passes": each.passes} for name, each in inputs},
+        "inputs": {name: {"rows": each.rows, "passes": int(each.passes)} for name, each in inputs},
     }
 
 

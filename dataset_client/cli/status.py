@@ -69,10 +69,7 @@ def _details(job: Report) -> list[str]:
         f"{job['title']}: {state}",
         *([f"  waiting for {job['waiting_for']}"] if job["waiting_for"] and job["bound"] != "waiting" else []),
         *(f"  kept from worker {worker}: {_first_line(why)}" for worker, why in job["barred_workers"].items()),
-        *(
-            f"  input {name}: {each['rows']:,} rows, {each['passes']:,.2f} passes"
-            for name, each in job["inputs"].items()
-        ),
+        *(f"  input {name}: {each['rows']:,} rows, {each['passes']:,} passes" for name, each in job["inputs"].items()),
         *(f"  {share:4.0%}  {stage}" for stage, share in job["stage_shares"].items()),
     ]
 

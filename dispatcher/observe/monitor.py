@@ -16,6 +16,7 @@ from dispatcher.observe.tallies import LONGER_SECONDS, RECENT_SECONDS, Series, T
 from dispatcher.scheduling import placement
 from dispatcher.scheduling.cluster import Worker
 from dispatcher.scheduling.ledger import Entry, Ledger
+from dispatcher.scheduling.tasks import Tenant
 from dispatcher.state.jobs import Job
 from dispatcher.state.machine import State
 from dispatcher.state.witness import Witness
@@ -80,6 +81,9 @@ class Monitor(Witness):
         entry.source = ", ".join(scan.summary for scan in job.dataset.record.description.scans)
         entry.delivered.CopyFrom(record.delivered)
         entry.diagnosis.CopyFrom(record.diagnosis)
+        for worker, bar in job.tenant.barred.items():
+            message, age = shortened(bar.failure.message), self._state.now - bar.since
+            entry.barred.add(worker=worker.info.address, message=message, seconds_ago=age)
         if record.failure:
             time, _, why = record.failure
             entry.failure.CopyFrom(pb.Event(reason=why, seconds_ago=self._state.now - time, fault=True))
@@ -191,8 +195,8 @@ class Monitor(Witness):
         workers = [worker for worker in state.cluster.workers.values() if worker.usable]
         capacity = self._capacity(workers)
 
-        def own(settings: pb.JobSettings, zones: Collection[str], barred: Collection[Worker] = ()) -> Capacity:
-            if not (which := waits.which_workers(settings, len(barred))):
+        def own(settings: pb.JobSettings, zones: Collection[str], tenant: Tenant) -> Capacity:
+            if not (which := waits.which_workers(settings, len(barred := tenant.barred))):
                 return capacity
             tests = [placement.eligibility(settings, zone) for zone in zones]
             return self._capacity([w for w in workers if w not in barred and any(test(w) for test in tests)], which)
@@ -200,7 +204,7 @@ class Monitor(Witness):
         heads = (slot.queue[0].subject for worker in workers for slot in worker.slots if slot.queue)
         occupied = Counter(subject.ledger for subject in heads if isinstance(subject, Entry))
         judged = [
-            self._judge(job, record, own(job.settings, {each.zone for each in job.clients.values()}), occupied)
+            self._judge(job, record, own(job.settings, {c.zone for c in job.clients.values()}, job.tenant), occupied)
             for job, record in self._jobs.items()
         ]
         judged += self._judge_starting(own)
@@ -245,15 +249,15 @@ class Monitor(Witness):
         return measures, record.diagnosis
 
     def _judge_starting(
-        self, capacity_of: Callable[[pb.JobSettings, Collection[str]], Capacity]
+        self, capacity_of: Callable[[pb.JobSettings, Collection[str], Tenant], Capacity]
     ) -> list[tuple[Measures, pb.Diagnosis]]:
         state, earlier, self._starting, judged = self._state, self._starting, {}, []
         for dataset in state.datasets.unsettled:
             since, opening = earlier.get(dataset, (state.now,))[0], dataset.record.opening
-            attempts = [attempt for attempt in state.cluster.attempts.values() if attempt.subject is dataset]
-            waiting_for = waits.of_dataset(dataset, attempts, state.now) if state.now > since else ""
-            capacity, title = capacity_of(opening.settings, [opening.host]), report.title(self.of_dataset(dataset))
-            measures = Measures(capacity, title, waiting_for=waiting_for, occupied=len(attempts))
+            waiting_for = waits.of_dataset(dataset, state.now) if state.now > since else ""
+            capacity = capacity_of(opening.settings, [opening.host], dataset.tenant)
+            title = report.title(self.of_dataset(dataset))
+            measures = Measures(capacity, title, waiting_for=waiting_for, occupied=len(dataset.attempts))
             judged.append((measures, advice.diagnose(measures)))
             self._starting[dataset] = (since, judged[-1][1])
         return judged

@@ -23,8 +23,8 @@ def which_workers(settings: pb.JobSettings, barred: int) -> str:
     )
 
 
-def of_dataset(dataset: Registered, attempts: Sequence[Attempt], now: float) -> str:
-    return f"the first rows of {dataset.record.summary or dataset.record.structure}{_who(attempts, now)}"
+def of_dataset(dataset: Registered, now: float) -> str:
+    return f"the first rows of {dataset.record.summary or dataset.record.structure}{_who(dataset.attempts, now)}"
 
 
 def of_job(job: Job, now: float) -> str:

@@ -5,7 +5,7 @@ const POLL_MS = 1000;
 const byId = (id) => document.getElementById(id);
 const percent = (share) => `${Math.round(100 * share)}%`;
 const count = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format;
-const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 2 }).format;
+const whole = new Intl.NumberFormat("en").format;
 const plural = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 const clock = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" }).format;
 const when = (event) => `${duration(event.seconds_ago)} ago (${clock(Date.now() - 1000 * event.seconds_ago)})`;

@@ -57,6 +57,10 @@ def link(cluster):
     return subprocess.check_output(words, text=True).strip()
 
 
+def status(cluster):
+    return subprocess.check_output([command("dataset-client"), "status", f"--dispatcher={cluster.target}"], text=True)
+
+
 def fail(cluster, name, message):
     pipeline = dc.range(1000).map(lambda row: int(message) if row["id"] == 777 else row).batch(100)
     with pytest.raises(dc.UserFunctionError), dc.distribute(pipeline, cluster.target, job_name=name) as dataset:
@@ -235,8 +239,23 @@ def test_the_advice_for_three_jobs_holds_when_workers_join(cluster, page):
         expect(page.locator(".job .verdict", has_text="input-bound")).to_have_count(3)
         advised = {cluster.dispatcher.status().summary.recommended_workers}
         cluster.workers(4, processes=1)
-        cluster.until(
-            lambda status: advised.add(status.summary.recommended_workers) or "remove" in status.summary.verdict
-        )
+        cluster.until(lambda now: advised.add(now.summary.recommended_workers) or "remove" in now.summary.verdict)
         expect(page.locator("#verdict")).to_contain_text(re.compile("trainer-bound: remove [12] worker"))
     assert advised <= {3, 4}
+
+
+def test_a_worker_that_is_kept_from_a_job_is_shown_with_the_error(cluster, page, tmp_path):
+    def needs_it(row):
+        import only_here  # noqa: F401
+
+        return augment(row)
+
+    (tmp_path / "only_here.py").touch()
+    cluster.worker(processes=1, search_path=[str(tmp_path)])
+    with training(cluster.read(dc.range(10**6).map(needs_it).batch(10), job_name="picky"), 0.001):
+        lacking = cluster.worker(processes=1).address
+        page.goto(link(cluster))
+        expect(job(page, "picky")).to_contain_text(re.compile(f"kept from worker {lacking}: .*only_here"))
+        expect(page.locator("#workers tr", has_text=lacking)).to_contain_text("kept from picky")
+        expect(page.locator("#alert")).to_be_hidden()
+        assert re.search(f"kept from worker {lacking}: .*only_here", status(cluster))
