@@ -1,17 +1,18 @@
 """DataServiceDataset: a registered pipeline, read from the service one epoch at a time."""
 
 import contextlib
+import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
 import grpc
 import pyarrow as pa
 
-from dataset_client import checkpoint, options
-from dataset_client.checkpoint import Position
+from dataset_client import options
 from dataset_client.control.connection import Connection
 from dataset_client.control.membership import Membership, opening_of
 from dataset_client.expectations import Expectations, Expected
@@ -21,9 +22,12 @@ from dataset_client.options import CrossTrainerCache, IterationCounter, Sharding
 from dataset_client.wrappers import refuse_other_loaders
 from dataset_core import checks, report
 from dataset_core.arrays.types import Spec
+from dataset_core.checkpoints.changes import Policy
+from dataset_core.checkpoints.saved import Checkpoints, Position
 from dataset_core.errors import CheckpointError, DataServiceError, NotFoundError
 from dataset_core.net import addresses, rpc
 from dataset_core.net.security import TLS
+from dataset_core.order import positions
 from dataset_core.order.outline import Outline
 from dataset_core.pipeline.hints import NO_INDEX
 from dataset_core.plan.plan import Plan
@@ -115,6 +119,8 @@ class DataServiceDataset:
         self._membership: Membership | None = None
         self._latest: Prefetcher | None = None
         self._loaded: Position | None = None
+        self._parked: Sequence[dict[str, Any]] = ()  # as the latest epoch was loaded with them
+        self._iterator: Callable[[], EpochIterator | None] = lambda: None  # the one that reads it
         self._closed = False
         self._resources = contextlib.ExitStack()
         self._close = close_with(self, self._resources.close)
@@ -133,7 +139,8 @@ class DataServiceDataset:
         refuse_fork(self._pid)
         if self._job_name:  # else it gives every rank all rows, which is what they expect
             refuse_other_loaders()
-        return EpochIterator(self._start_epoch)
+        self._iterator = weakref.ref(iterator := EpochIterator(self._start_epoch))
+        return iterator
 
     def __len__(self) -> int:
         """The number of batches that this consumer gets in a whole epoch. TypeError if it is not known."""
@@ -163,6 +170,11 @@ class DataServiceDataset:
         """The Arrow schema of a batch."""
         return self._attached().maker.output_schema
 
+    @property
+    def files(self) -> list[str]:
+        """The files that it reads, which are those that were there when it was registered."""
+        return self._checkpoints.files
+
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iterator read this epoch from its start, unless a loaded state lies within it."""
         self.iteration_counter.set(epoch)
@@ -176,21 +188,25 @@ class DataServiceDataset:
 
     def bookmark(self) -> Callable[[], dict[str, Any]]:
         """A function that gives what `state_dict` would give now. Making one is cheap enough for every batch."""
-        membership, latest = self._resumable(), self._latest
-        if self._loaded or not latest or latest.finished:
-            position = self._loaded or Position(self.iteration_counter.value, membership.stream, None)
-            return lambda: checkpoint.save(membership.record, position)
-        reading, state = latest.reader.reading, latest.position()
-        if not latest.reader.contiguous:
-            raise CheckpointError("consumers with this trainer id divide the stream; give each its own id")
-        return lambda: checkpoint.save(membership.record, Position(reading.epoch, reading.stream, state()))
+        position, checkpoints = self._position(), self._checkpoints
+        return lambda: checkpoints.save(position())
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next iterator to start continue from that position."""
-        membership = self._resumable()
-        position = checkpoint.load(membership.record, state, membership.stream_of)
-        membership.stream, self._loaded = position.stream, position
-        self.iteration_counter.set(position.epoch)
+    def load_state_dict(self, state: Mapping[str, Any], changed: Policy = None) -> None:
+        """Makes the next iterator to start continue from that position.
+
+        `changed` says what becomes of an input whose stages or files no longer fit the state: "continue" from its
+        place in its source, or "restart". A dict says so by name.
+        """
+        stream_of = self._resumable().stream_of
+        self._load(self._checkpoints.load(state, stream_of, changed))
+
+    def skip(self, batches: int) -> None:
+        """Moves the position this many batches on, for the iterator that is under way or else for the next."""
+        if checks.integer("batches", batches):
+            at = self._position()()
+            self._load(replace(at, state=positions.after_steps(at.stream, at.state, batches)))
+            if iterator := self._iterator():
+                iterator.start_again()
 
     def stats(self) -> dict[str, Any]:
         """Figures for the latest epoch as this consumer saw it, and the dispatcher's for the job and the cluster.
@@ -209,6 +225,7 @@ class DataServiceDataset:
             "bytes_per_second": stats.bytes / (stats.seconds or 1),
             "skipped_rows": latest.count("skipped") if latest else 0,
             "dropped_rows": latest.count("dropped") if latest else 0,
+            "inputs": self._inputs(membership),
             "most_outstanding_requests": latest.most_outstanding if latest else 0,
             "workers": sorted(worker.address for worker in membership.workers),
             "protocols": membership.routes.in_use(),
@@ -240,6 +257,31 @@ class DataServiceDataset:
 
     def __repr__(self) -> str:
         return f"<DataServiceDataset {self._query.id or self._plan.structure} at {self._address}>"
+
+    @functools.cached_property
+    def _checkpoints(self) -> Checkpoints:
+        record = self._attached().record
+        return Checkpoints(record.description, record.code)
+
+    def _position(self) -> Callable[[], Position]:
+        membership, latest, parked = self._resumable(), self._latest, self._parked
+        if self._loaded or not latest or latest.finished:
+            position = self._loaded or Position(self.iteration_counter.value, membership.stream, None)
+            return lambda: position
+        reading, state = latest.reader.reading, latest.position()
+        if not latest.reader.contiguous:
+            raise CheckpointError("consumers with this trainer id divide the stream; give each its own id")
+        return lambda: Position(reading.epoch, reading.stream, state(), parked)
+
+    def _load(self, position: Position) -> None:
+        self._attached().stream, self._loaded = position.stream, position
+        self.iteration_counter.set(position.epoch)
+
+    def _inputs(self, membership: Membership) -> dict[str, dict[str, int]]:
+        if (latest := self._latest) and not self._loaded and membership.stream.outline.root.has_names:
+            return positions.inputs_of(latest.reader.reading.stream, latest.reader.reading.epoch, latest.reached)
+        at = self._loaded or Position(0, membership.stream, None)
+        return positions.inputs_of(at.stream, at.epoch, lambda: at.state)
 
     def _service_stats(self, membership: Membership) -> dict[str, report.Report | None]:
         query, metadata = pb.JobQuery(uid=membership.job_uid), self._connection.credentials.metadata
@@ -310,6 +352,6 @@ class DataServiceDataset:
         with self._lock:
             self._refuse_if_closed()
             epoch, loaded, self._loaded = self.iteration_counter.next(), self._loaded, None
-            start = loaded.state if loaded and loaded.epoch == epoch else None
+            start, self._parked = (loaded.state, loaded.parked) if loaded and loaded.epoch == epoch else (None, ())
             self._latest = membership.start(membership.reading(epoch, start))
             return self._latest

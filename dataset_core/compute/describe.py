@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import cloudpickle
 import numpy as np
@@ -12,7 +13,7 @@ import pyarrow as pa
 
 from dataset_core import limits
 from dataset_core.arrays import picks, surprises
-from dataset_core.compute import sizes
+from dataset_core.compute import origins, sizes
 from dataset_core.compute.batches import filler_row, with_valid
 from dataset_core.compute.bundles import FEWEST_BUNDLES, bundle_size, bundled
 from dataset_core.compute.chain import Chain
@@ -22,7 +23,7 @@ from dataset_core.compute.sizes import Measures, SourceSizes
 from dataset_core.errors import DataServiceError, LimitError, SchemaError, SourceError
 from dataset_core.order.blocks import Spans
 from dataset_core.order.outline import Node, Outline
-from dataset_core.plan import names
+from dataset_core.plan import catalog, names
 from dataset_core.plan.levels import outline_of, topped
 from dataset_core.plan.plan import Plan
 from dataset_core.protos import service_pb2 as pb
@@ -39,6 +40,7 @@ class Prepared:
     splits: list[Sequence[Split]]  # by source
     read: list[pa.Schema]  # the columns to read of each
     learned: dict[int, pa.Schema | None]  # by stage
+    starts: dict[int, origins.Starts] = field(default_factory=dict)  # by source, for `with_origin`
 
 
 def check_row_size(size: float, where: str) -> None:
@@ -107,6 +109,7 @@ class Describer:
             outline=outline.to_json(),
             structure=self._plan.structure,
             filler=filler.getvalue().to_pybytes(),
+            catalog=catalog.serialized(self._plan, self._listings),
         )
 
     def _bundled(self, node: Node) -> Node:
@@ -180,6 +183,8 @@ class Describer:
             fingerprint=listing.fingerprint,
             contents=listing.contents,
             single_reader=not source.shareable,
+            density=listing.density,
+            split_stored=_stored_bytes(listing) if listing.files and not source.counted else [],
         )
         spans = Spans(node, info)
         info.summary = f"{'' if source.counted else 'about '}{spans.rows:,} rows"
@@ -194,9 +199,16 @@ class Describer:
         self._scans.append(info)
         self._source_sizes.append(_source_sizes(info, listing, node))
         self._prepared.read.append(needed)
-        return needed, (
+        found = (
             (batch if batch.schema.names == needed.names else batch.select(needed.names), file)
             for batch, file in itertools.chain(first, samples)
+        )
+        if not node.origin:
+            return needed, found
+        self._prepared.starts[node.count or 0] = origins.starts_of(listing)
+        return origins.added_to(needed), (
+            (origins.appended(batch, pa.repeat(names.printable(file), len(batch)), np.arange(len(batch))), file)
+            for batch, file in found
         )
 
     def _needed(self, node: Node, outline: Outline, schema: pa.Schema) -> pa.Schema:
@@ -204,7 +216,16 @@ class Describer:
         above = next((each.stages for each in outline.nodes if each.op == "level" and each.inputs[0] is node), ())
         stages = (self._stages[number] for number in (*node.stages, *above))
         first = next((stage for stage in stages if not isinstance(stage, Shuffle)), None)
-        return first.output_schema(schema) if isinstance(first, Select) else schema
+        if not isinstance(first, Select):
+            return schema
+        stored = tuple(name for name in first.columns if not (node.origin and name in origins.NAMES))
+        return Select(stored or tuple(schema.names[:1])).output_schema(schema)
+
+
+def _stored_bytes(listing: Listing) -> list[float]:
+    """Each split's equal share of its file."""
+    splits, sizes = Counter(split.file for split in listing.splits), {file.name: file.size for file in listing.files}
+    return [sizes[split.file] / splits[split.file] for split in listing.splits]
 
 
 def _source_sizes(info: pb.ScanInfo, listing: Listing, node: Node) -> SourceSizes:

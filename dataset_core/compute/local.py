@@ -1,26 +1,36 @@
 """Running a plan in the calling process, through the same cursors, blocks and batching as the service."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 import pyarrow as pa
 
 from dataset_core.compute.batches import Batch, BatchMaker
 from dataset_core.compute.on_demand import OnDemand
 from dataset_core.compute.runner import Runner
+from dataset_core.order.blocks import State
 from dataset_core.order.cursor import Cursor, Sink, tally
 from dataset_core.order.outline import Outline, Share
 from dataset_core.order.permutations import ROW_BITS
+from dataset_core.order.stream import Stream
 from dataset_core.plan.plan import Plan
+from dataset_core.protos import service_pb2 as pb
+
+#: Finds a checkpoint's epoch, stream and cursor, once the plan is described.
+Start = Callable[[pb.Description, Share], tuple[int, Stream, State | None]]
 
 
-def iterate(plan: Plan, epoch: int, batch_format: str) -> Generator[Batch, None, None]:
+def iterate(plan: Plan, epoch: int, batch_format: str, start: Start | None = None) -> Generator[Batch, None, None]:
     with contextlib.closing(Runner(plan)) as runner:
         description, share = runner.describe(), Share.of(plan.batching)
         runner.adopt(description)
-        outline, computer = Outline.from_json(description.outline), runner.computer(description.outline, share)
+        outline, state = Outline.from_json(description.outline), None
+        if start:
+            epoch, stream, state = start(description, share)
+            outline = stream.outline
+        computer = runner.computer(outline.to_json(), share, epoch)
         maker, ledger = BatchMaker.of(outline, share, batch_format, description), OnDemand(computer)
-        cursor, size = computer.stream.cursor(epoch, None, ledger), share.in_rows_of(outline.root).size
+        cursor, size = computer.stream.cursor(epoch, state, ledger), share.in_rows_of(outline.root).size
         waiting: list[pa.RecordBatch] = []
         for piece in _pieces(cursor, ledger):
             waiting.append(piece)

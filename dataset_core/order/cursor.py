@@ -5,8 +5,9 @@ context. It may then have drawn unevenly on its inputs, so its caller starts aga
 """
 
 import abc
+import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -20,7 +21,7 @@ from dataset_core.order.permutations import ROW_BITS, Refs
 from dataset_core.protos import service_pb2 as pb
 
 if TYPE_CHECKING:
-    from dataset_core.order.blocks import Spans
+    from dataset_core.order.editions import AllSpans
 
 
 class Ledger(Protocol):
@@ -74,7 +75,7 @@ class Stream(Protocol):
     scans: Sequence[pb.ScanInfo]
     share: Share
 
-    def spans(self, node: Node) -> "Spans": ...
+    def spans(self, node: Node) -> "AllSpans": ...
 
     def group_rows(self, node: Node) -> int: ...
 
@@ -92,6 +93,15 @@ class Context:
     seen: dict[Block, None] = field(default_factory=dict)
     blocked: bool = False
     failure: DataServiceError | None = None  # if None while blocked, an outcome is not known yet
+    era: float = math.inf  # the latest, unless rows of an earlier one are being drawn again
+
+    @contextlib.contextmanager
+    def back_in(self, era: int) -> Iterator[None]:
+        outer, self.era = self.era, min(era, self.era)
+        try:
+            yield
+        finally:
+            self.era = outer
 
     def fail(self, error: DataServiceError) -> None:
         self.blocked, self.failure = True, error

@@ -2,16 +2,22 @@
 
 Row k of an input has the time `(k + 0.5) / weight`, and the stream is all rows in order of time, ties going
 to the earlier input. So the shares are right over every stretch, and an input that ends just has no later rows.
+When the weights change, time starts again: new weights do not make up for the past.
 """
 
+import bisect
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from dataset_core.order.blocks import State
 from dataset_core.order.cursor import Context, Cursor, Need, Planner, Sink
+from dataset_core.order.eras import restored
+from dataset_core.order.outline import Node, Phases
 
 # A longer stretch that nobody reads is worked out without listing its rows.
 _LISTED_ROWS = 1024
@@ -32,29 +38,43 @@ def rows_until_first_ends(lengths: Sequence[float], weights: Sequence[float]) ->
     return sum(_rows_before(just_after if i < first else time, weight) for i, weight in enumerate(weights))
 
 
+class _Phase(NamedTuple):
+    row: int
+    weights: list[float]
+    read: list[int]  # the inputs with any weight, in the order that breaks ties
+
+
+def _phases(node: Node, phases: Phases) -> list[_Phase]:
+    numbers, made = {key: i for i, key in enumerate(node.keys)}, []
+    for row, pairs in phases:
+        weights = {numbers[key]: weight for key, weight in pairs if key in numbers and weight}
+        made.append(_Phase(row, [weights.get(i, 0.0) for i in numbers.values()], list(weights)))
+    return made
+
+
 class Mix(Cursor):
-    def __init__(
-        self, context: Context, child: Callable[[Context, int], Cursor], weights: Sequence[float], until_first: bool
-    ) -> None:
+    def __init__(self, context: Context, node: Node, child: Callable[[Context, int], Cursor]) -> None:
         super().__init__(context)
-        self._child, self._weights, self._until_first = child, list(weights), until_first
-        self._inputs = [child(context, i) for i in range(len(weights))]
-        self._asked = self._weights
-        self._due_in = 0  # rows that keep the saved weights, since a stage above was part of the way through them
-        self._taken = [0] * len(weights)  # since these weights took effect
+        self._node, self._child, self._until_first = node, child, node.until == "first"
+        self._inputs = [child(context, i) for i in range(len(node.inputs))]
+        self._weights = list(node.weights)
+        self._taken = [0] * len(node.inputs)  # since these weights took effect
+        self._rows = [0] * len(node.inputs)  # since the start
+        self._row, self._phase_ends = 0, math.inf  # in its own stream, which inputs that are gone had a share in
         self._ended: list[int] = []
+        self._era = 0  # that of the last change within it, before they ended
 
     def advance(self, count: int, sink: Sink | None) -> int:
         moved = 0
         while moved < count and not self.context.blocked and (live := self._live()):
-            step = min(count - moved, self._due_in or count)
+            step = int(min(count - moved, self._phase_ends - self._row))
             if self._until_first:
                 step = self._before_an_end(live, step, sink)
             if not (sink and sink.listed) and step > _LISTED_ROWS + 4 * len(live):
                 step = sum(self._draw(i, rows, sink) for i, rows in self._leap(live, step).items())
             else:
                 step = self._merge(live, step, sink)
-            moved, self._due_in = moved + step, max(0, self._due_in - step)
+            moved, self._row = moved + step, self._row + step
         return moved
 
     def prepare(self, need: Need, planner: Planner) -> None:
@@ -70,33 +90,47 @@ class Mix(Cursor):
             need.most = 0
 
     def state(self) -> State:
-        self._live()
         return {
             "weights": list(self._weights),
             "taken": list(self._taken),
             "ended": sorted(self._ended),
+            "row": self._row,
+            "rows": list(self._rows),
             "of": [cursor.state() for cursor in self._inputs],
-        } | ({"due_in": self._due_in} if self._due_in else {})
+        } | ({"era": self._era} if self._era and self._ended else {})
 
     def restore(self, state: State) -> None:
         self._weights, self._taken, self._ended = (list(state[name]) for name in ("weights", "taken", "ended"))
-        self._due_in = state.get("due_in", 0)
-        for cursor, inner, *_ in zip(self._inputs, state["of"], self._weights, self._taken, strict=True):
-            cursor.restore(inner)
+        self._rows, self._era = list(state.get("rows", self._taken)), state.get("era", 0)
+        self._row = state.get("row", sum(self._rows))
+        inputs = zip(self._inputs, state["of"], self._weights, self._taken, self._rows, strict=True)
+        self._inputs = [restored(cursor, inner) for cursor, inner, *_ in inputs]
 
     def _live(self) -> list[int]:
-        if self._weights != self._asked and not self._due_in:  # new weights do not make up for the past
-            self._weights, self._taken = self._asked, [0] * len(self._inputs)
-        if self._until_first and any(self._weights[i] for i in self._ended):
-            return []
-        return [i for i, weight in enumerate(self._weights) if weight and i not in self._ended]
+        """Takes up the weights that are due. If all that they name have ended, the schedule's next are."""
+        node, stream = self._node, self.context.stream
+        era = max((last + 1 for last, _ in node.earlier if last < self.context.era), default=0)
+        if self._ended and self._era < era:  # they may have grown
+            self._ended, self._taken = [], [0] * len(self._inputs)
+        self._era, ended = max(era, self._era), set(self._ended)
+        phases: list[_Phase] = stream.remember((node.number, era), lambda: _phases(node, node.setting_in(era)))
+        later = bisect.bisect(phases, self._row, key=lambda phase: phase.row)
+        self._phase_ends = phases[later].row if later < len(phases) else math.inf
+        for phase in phases[later - 1 :]:
+            if self._until_first and not ended.isdisjoint(phase.read):
+                break
+            if live := [i for i in phase.read if i not in ended]:
+                if phase.weights != self._weights:
+                    self._weights, self._taken = phase.weights, [0] * len(self._inputs)
+                return live
+        return []
 
     def _before_an_end(self, live: list[int], count: int, sink: Sink | None) -> int:
         """How many of the next rows can be drawn without one input going past the place where another ends."""
         reach = []
         for i, rows in self._leap(live, count + 2 * len(live)).items():
-            ahead = self._child(Context(self.context.stream, self.context.ledger, self.context.seen), i)
-            ahead.restore(self._inputs[i].state())
+            context = replace(self.context, blocked=False, failure=None)
+            ahead = restored(self._child(context, i), self._inputs[i].state())
             reach.append(self._taken[i] + ahead.advance(rows, sink and Sink(listed=False)))
         rows = int(rows_until_first_ends(reach, [self._weights[i] for i in live]))
         return max(1, min(count, rows - sum(self._taken[i] for i in live)))
@@ -128,6 +162,7 @@ class Mix(Cursor):
     def _draw(self, i: int, count: int, sink: Sink | None) -> int:
         drawn = self._inputs[i].advance(count, sink) if count and not self.context.blocked else 0
         self._taken[i] += drawn
+        self._rows[i] += drawn
         if drawn < count and not self.context.blocked:
             self._ended.append(i)
         return drawn

@@ -32,6 +32,26 @@ class Sizes:
         return {name: value for name, value in vars(self).items() if value}
 
 
+#: Ranges of numbers, each as its start and its stop.
+Runs = list[list[int]]
+#: From which row of a mix on its inputs have which weights. The inputs are in the order that breaks ties.
+Phases = list[tuple[int, list[tuple[str, float]]]]
+
+
+@dataclass(frozen=True)
+class Edition:
+    """What a scan read from one era on."""
+
+    number: int
+    era: int
+    files: Runs  # among those that the source has now
+    units: Runs  # their splits; of an indexed source, their rows
+    stop: int | None
+    sizes: Sizes
+    density: float = 0  # what the rows of an uncounted source were estimated from,
+    sampled: Runs = field(default_factory=list)  # but for these splits, each run followed by its estimate
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
     """A stream.
@@ -50,6 +70,8 @@ class Node:
     inputs: tuple["Node", ...] = ()
     weights: tuple[float, ...] = ()  # of a mix; they sum to 1
     until: str = "all"  # or "first": which of its inputs a mix outlasts
+    names: tuple[str, ...] = ()  # of a mix's inputs, if they have any
+    schedule: tuple[tuple[int, tuple[float, ...]], ...] = ()  # a mix's later weights, by the row that they begin at
     stages: tuple[int, ...] = ()  # by their numbers in the plan
     seed: int = 0
     salt: int = 0  # sets the draws of one input of `mix` or `concat` apart from the others'
@@ -58,11 +80,16 @@ class Node:
     shuffled: str = ""  # of a scan: "blocks" or "rows", if those come in a random order
     indexed: bool = False  # of a scan: any rows can be read at once
     stored: bool = True  # False for a scan whose rows are read by the level above it
+    origin: bool = False  # of a scan: it adds each row's file and number
     keeps_count: bool = True
     counts: str = "rows"  # or "steps", after `batch`
     wrapped: bool = False  # each of its rows is a whole batch
     sizes: Sizes = field(default_factory=Sizes)
     number: int = 0  # in the outline
+    # What a checkpoint brings, if the pipeline has changed since the stream began.
+    earlier: tuple[tuple[int, Any], ...] = ()  # the `setting` that it had up to the end of each era
+    editions: tuple[Edition, ...] = ()  # of a scan
+    grown: bool = False  # its stream is made once for each edition of its source
     # What the sample showed of an input row, and names for people: getting the rows, each stage, then storing.
     row_bytes: float = 0
     row_seconds: float = 0
@@ -72,6 +99,12 @@ class Node:
         """The nodes of its tree, inputs first."""
         for node in self.inputs:
             yield from node.walk()
+        yield self
+
+    def lineage(self) -> Iterator["Node"]:
+        """The nodes that its seeds may depend on: as `walk`, but for the inputs of a mix that come and go by name."""
+        for node in () if self.names else self.inputs:
+            yield from node.lineage()
         yield self
 
     def changed(self, change: Callable[["Node"], "Node"]) -> "Node":
@@ -90,12 +123,31 @@ class Node:
 
     @property
     def read_inputs(self) -> list["Node"]:
-        return [node for i, node in enumerate(self.inputs) if not self.weights or self.weights[i]]
+        weights = [self.weights, *(later for _, later in self.schedule)]
+        return [node for i, node in enumerate(self.inputs) if not self.weights or any(each[i] for each in weights)]
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """What its inputs are known by."""
+        return self.names or tuple(map(str, range(len(self.inputs))))
+
+    @functools.cached_property
+    def setting(self) -> Any:
+        """What may change on a resume, as JSON values: the phases of a `mix`, or the count of a `take`."""
+        if self.op != "mix":
+            return self.count if self.op == "take" else None
+        phases = ((0, self.weights), *self.schedule)
+        return [[row, list(map(list, zip(self.keys, weights, strict=True)))] for row, weights in phases]
+
+    def setting_in(self, era: float) -> Any:
+        return next((setting for last, setting in self.earlier if era <= last), self.setting)
 
     @property
     def endless(self) -> bool:
         if self.op in ("repeat", "passes") and not self.count:
             return self.count is None
+        if self.schedule and self.until == "all":
+            return any(node.endless for node, weight in zip(self.inputs, self.schedule[-1][1], strict=True) if weight)
         enough = all if self.until == "first" else any
         return self.op != "take" and enough(node.endless for node in self.read_inputs)
 
@@ -103,6 +155,10 @@ class Node:
     def exact(self) -> bool:
         """Whether every count is known without computing a block."""
         return self.keeps_count and all(node.exact for node in self.inputs)
+
+    @functools.cached_property
+    def has_names(self) -> bool:
+        return bool(self.names) or any(node.has_names for node in self.inputs)
 
     @functools.cached_property
     def has_blocks(self) -> bool:
@@ -124,8 +180,8 @@ class Node:
     def window_rows(self) -> int:
         return self.sizes.window_rows or self.sizes.window_blocks * self.sizes.block_rows
 
-    def all_weights(self) -> list[list[float]]:
-        return [list(node.weights) for node in self.walk() if node.weights]
+    def all_weights(self) -> list[list[Any]]:
+        return [[*node.weights, *node.schedule] for node in self.walk() if node.weights]
 
 
 @dataclass(frozen=True)
@@ -198,6 +254,7 @@ class Outline:
     skip_budget: int = 0
     bucketing: Bucketing | None = None
     old: bool = False  # whether it gives the order of checkpoint formats 1 and 2
+    era: int = 0  # how many resumes have changed it
 
     @functools.cached_property
     def nodes(self) -> list[Node]:
@@ -214,14 +271,19 @@ class Outline:
             fields = {name: getattr(node, name) for name, default in blank.items() if getattr(node, name) != default}
             return {**fields, "inputs": list(map(plain, node.inputs)), "sizes": node.sizes.as_dict()}
 
-        rest = {name: getattr(self, name) for name in ("batching", "skip_budget", "bucketing", "old")}
+        rest = {name: getattr(self, name) for name in ("batching", "skip_budget", "bucketing", "old", "era")}
         return json.dumps({"version": VERSION, "root": plain(self.root), **rest}, default=vars)
 
     @staticmethod
     @functools.lru_cache(64)
     def from_json(text: str) -> "Outline":
         def node(fields: dict[str, Any]) -> Node:
-            tuples = {name: tuple(fields.get(name, ())) for name in ("weights", "stages", "labels")}
+            tuples = {name: tuple(fields.get(name, ())) for name in ("weights", "names", "stages", "labels")}
+            tuples["schedule"] = tuple((row, tuple(weights)) for row, weights in fields.get("schedule", ()))
+            tuples["earlier"] = tuple(map(tuple, fields.get("earlier", ())))
+            tuples["editions"] = tuple(
+                Edition(**{**each, "sizes": Sizes(**each["sizes"])}) for each in fields.get("editions", ())
+            )
             sizes = Sizes(**fields.get("sizes", {}))
             return Node(**{**fields, **tuples, "inputs": tuple(map(node, fields["inputs"])), "sizes": sizes})
 
@@ -235,4 +297,5 @@ class Outline:
         if bucketing := fields.get("bucketing"):
             tuples = {name: tuple(bucketing[name]) for name in ("columns", "lengths")}
             bucketing = Bucketing(**bucketing | tuples | {"others": tuple(map(tuple, bucketing.get("others", ())))})
-        return Outline(node(fields["root"]), batching, fields["skip_budget"], bucketing, fields.get("old", False))
+        rest = {name: fields[name] for name in ("skip_budget", "old", "era") if name in fields}
+        return Outline(node(fields["root"]), batching, bucketing=bucketing, **rest)

@@ -17,9 +17,10 @@ from typing import NamedTuple
 import numpy as np
 
 from dataset_core.errors import CheckpointError, from_failure
-from dataset_core.order.blocks import Block, BlockId, Spans, State
+from dataset_core.order.blocks import Block, BlockId, State
 from dataset_core.order.cursor import Context, Cursor, Need, Planner, Sink
-from dataset_core.order.outline import Node
+from dataset_core.order.editions import Portion
+from dataset_core.order.outline import Node, Sizes
 from dataset_core.order.permutations import ROW_BITS, interleave, permutation, space_out
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive
@@ -28,8 +29,8 @@ from dataset_core.seeds import derive
 def changed_survivors() -> CheckpointError:
     return CheckpointError(
         "the rows at the saved position are not those that were there when it was saved: a filter, or "
-        "a function that sets the number of rows, has changed. Restore it, or start the epoch afresh "
-        "with set_epoch() in place of load_state_dict()."
+        'a function that sets the number of rows, has changed. Restore it; or pass changed="continue" to '
+        'load_state_dict() to go on after those rows, or changed="restart" to begin that input again.'
     )
 
 
@@ -50,10 +51,15 @@ class Window(NamedTuple):
     after: Draw
 
 
+def count_windows(blocks: int, sizes: Sizes) -> int:
+    return max(1, int(blocks / (sizes.window_blocks or 1) + 0.75))
+
+
 class BlockOrder:
     """The blocks of one pass over a source."""
 
-    def __init__(self, node: Node, spans: Spans, counted: bool, copy: int, lap: int) -> None:
+    def __init__(self, portion: Portion, counted: bool, copy: int, lap: int) -> None:
+        node, spans, self._first = portion.node, portion.spans, portion.first
         self._name, self._sizes, self._counted = (node.number, copy, lap), node.sizes, counted
         sizes, self._parts, self._blocks = node.sizes, spans.parts, spans.blocks
         self._whole_splits, self._length = sizes.sequential or not sizes.window_blocks, sizes.run_blocks or 1
@@ -65,7 +71,7 @@ class BlockOrder:
         if sizes.window_blocks:
             self._order = permutation(self._sequences, seed) if sizes.sequential else space_out(self._in_split, seed)
         # Windows are made equal, so that the last one is not a few poorly mixed blocks.
-        self._windows = max(1, int(self._blocks / sizes.window_blocks + 0.75)) if sizes.window_blocks else 0
+        self._windows = count_windows(self._blocks, sizes) if sizes.window_blocks else 0
         self.loaded: tuple[Draw, Window] | None = None  # the latest, since many upper blocks are cut from one
         self.draw = functools.lru_cache(1024)(self._draw)
 
@@ -90,7 +96,7 @@ class BlockOrder:
             if not turns:
                 break
             split, part = turns.popleft()
-            blocks.append(BlockId(*self._name, split, part))
+            blocks.append(BlockId(*self._name, self._first + split, part))
             if self.seems_last(split, part):
                 resting.append((split, part + 1))
             else:
@@ -103,9 +109,9 @@ class BlockOrder:
         if not self._whole_splits:
             return after
         ended = {
-            block.split
+            block.split - self._first
             for block, known in itertools.zip_longest(blocks, () if self._counted else outcomes)
-            if (self.seems_last(block.split, block.part) if known is None else known.last)
+            if (self.seems_last(block.split - self._first, block.part) if known is None else known.last)
         }
         return after._replace(open=tuple(each for each in after.open if each[0] not in ended))
 
@@ -118,14 +124,16 @@ class BlockOrder:
 class ScanCursor(Cursor):
     def __init__(self, context: Context, node: Node, copy: int, lap: int) -> None:
         super().__init__(context)
-        stream, self._node = context.stream, node
+        stream = context.stream
         self._spans, self._info = stream.spans(node), stream.scans[node.count or 0]
+        portion = self._spans.portion(copy)
+        self._node, self._own = portion.node, portion.spans
         self._order: BlockOrder = stream.remember(
-            (node.number, copy, lap), lambda: BlockOrder(node, self._spans, self._info.counted, copy, lap)
+            (node.number, copy, lap), lambda: BlockOrder(portion, self._info.counted, copy, lap)
         )
         self._draw = Draw(0, 0, ())  # before the current window
         self._window: Window | None = None
-        self.row = 0  # in the window
+        self.row = 0  # in the window; rows beyond its end are passed over in the next
         self._saved_digest: str | None = None
         self._skipped = 0  # up to the end of the current window
 
@@ -137,9 +145,9 @@ class ScanCursor(Cursor):
                 return moved
             rest = sum(len(self._spans.rows_of(block)) for block in blocks) - self.row
             step = min(rest, count - moved)  # passed over without being computed
-            self.row, moved = self.row + step, moved + step
+            self.row, moved = self.row + max(0, step), moved + max(0, step)
             if step == rest:
-                self._leave(self._order.settle(blocks, after))
+                self._leave(self._order.settle(blocks, after), max(0, -rest))
         while moved < count and (step := min(count - moved, self.rows_in_window())):
             assert self._window is not None
             if sink is not None:
@@ -157,19 +165,30 @@ class ScanCursor(Cursor):
             if window.failure:
                 self.context.fail(from_failure(window.failure))
                 break
-            self._leave(window.after)
+            self._leave(window.after, self.row - window.rows)
         return 0
+
+    def leap(self, rows: int) -> int:
+        """Passes over about this many rows, going by the estimates, and says how many there were."""
+        left = rows
+        while (drawn := self._order.draw(self._draw))[0]:
+            if (size := sum(len(self._spans.rows_of(block)) for block in drawn[0])) > left:
+                self.row = left
+                return rows
+            left -= size
+            self._leave(self._order.settle(*drawn))
+        return rows - left
 
     def prepare(self, need: Need, planner: Planner) -> None:
         if not self._node.stored:
-            rest = self._spans.rows * (1 - self._draw.window / max(1, self._spans.blocks)) - self.row
+            rest = self._own.rows * (1 - self._draw.window / max(1, self._own.blocks)) - self.row
             return need.cover(rest, blocks=1)
         draw, first, sizes = self._draw, True, self._node.sizes
         need.cover(-self.row)
         if sizes.window_blocks > 1:  # the next window fills as this one empties
-            need.rows += self._spans.rows / max(1, self._spans.blocks) * sizes.window_blocks
-        elif sizes.sequential and not sizes.window_blocks and len(self._spans.parts) > 1:
-            need.blocks *= max(1, self._spans.parts[0] / 4)  # an executor is of most use on a split of its own
+            need.rows += self._own.rows / max(1, self._own.blocks) * sizes.window_blocks
+        elif sizes.sequential and not sizes.window_blocks and len(self._own.parts) > 1:
+            need.blocks *= max(1, self._own.parts[0] / 4)  # an executor is of most use on a split of its own
         while (drawn := self._order.draw(draw))[0]:
             outcomes, most, covered = [], need.most, 0
             need.most = math.inf if most > 0 else most  # a window is needed whole
@@ -199,8 +218,8 @@ class ScanCursor(Cursor):
         self._draw = Draw(state["window"], state["next"], tuple((split, part) for split, part in state["open"]))
         self.row, self._saved_digest, self._skipped = state["row"], state["counts"], state.get("skipped", 0)
 
-    def _leave(self, after: Draw) -> None:
-        self._draw, self._window, self.row, self._saved_digest = after, None, 0, None
+    def _leave(self, after: Draw, row: int = 0) -> None:
+        self._draw, self._window, self.row, self._saved_digest = after, None, row, None
 
     def _give(self, window: Window, count: int, sink: Sink) -> None:
         if not (sink.listed or sink.blocks) and len(window.blocks) > 1:

@@ -1,14 +1,18 @@
 """Cursors that lay ranges of other streams end to end."""
 
 from collections.abc import Callable
+from typing import Any
 
 from dataset_core.errors import DataServiceError
 from dataset_core.order.blocks import State
 from dataset_core.order.cursor import Context, Cursor, Need, Planner, Sink, tally
+from dataset_core.order.eras import restored
 from dataset_core.order.outline import Node
 
 #: An endless `repeat` gives up when this many rows of its sources have given none, in a few passes at least.
 BARREN_ROWS = 100_000
+#: The rows and the finished passes of each named input.
+Tallies = dict[str, tuple[int, int]]
 
 
 def is_empty_for_good(context: Context, node: Node, passes: int) -> bool:
@@ -51,10 +55,15 @@ class Counter(Cursor):
 class Slice(Cursor):
     """`take` and `skip`. They count in `unit` rows, which is a step after `batch`."""
 
-    def __init__(self, inner: Cursor, start: int, stop: int | None, unit: int) -> None:
+    def __init__(self, inner: Cursor, node: Node, unit: int) -> None:
         super().__init__(inner.context)
-        self._inner, self._start, self._stop, self._unit = inner, start * unit, stop and stop * unit, unit
-        self._row = 0
+        self._inner, self._node, self._unit = inner, node, unit
+        self._start, self._row = (node.count or 0) * unit if node.op == "skip" else 0, 0
+
+    @property
+    def _stop(self) -> int | None:
+        count: int | None = self._node.setting_in(self.context.era)
+        return None if count is None else max(self._row, count * self._unit)
 
     def advance(self, count: int, sink: Sink | None) -> int:
         if self._row < self._start:
@@ -82,15 +91,18 @@ class Slice(Cursor):
 
     def restore(self, state: State) -> None:
         self._row = state["row"] * self._unit // state.get("unit", 1)
-        self._inner.restore(state["of"])
+        self._inner = restored(self._inner, state["of"])
 
 
 class Series(Cursor):
     """`repeat` and `concat`: one stream after another."""
 
-    def __init__(self, context: Context, node: Node, child: Callable[[int], Cursor]) -> None:
+    def __init__(
+        self, context: Context, node: Node, child: Callable[[int], Cursor], inputs_of: Callable[[State], Tallies]
+    ) -> None:
         super().__init__(context)
-        self._node, self._child = node, child
+        self._node, self._child, self._inputs_of = node, child, inputs_of
+        self._inputs: list[list[Any]] = []  # the name, rows and passes of each named input, in the passes before
         self._times = len(node.inputs) if node.op == "concat" else node.count
         self._turn, self._gave_rows, self._empty = 0, False, 0  # the last: passes in turn that gave none
         self._tallies = {"skipped": 0, "dropped": 0}  # of the passes before
@@ -110,6 +122,8 @@ class Series(Cursor):
             if not self._node.exact or self._node.counts == "steps":
                 state = self._inner.state()
                 self._tallies = {name: total + tally(state, name) for name, total in self._tallies.items()}
+            if self._node.has_names:
+                self._inputs = [[name, *figures] for name, figures in self._inputs_of(self.state()).items()]
             self._turn += 1
             self._inner, self._gave_rows, self._empty = self._child(self._turn), False, empty
         return moved
@@ -125,14 +139,14 @@ class Series(Cursor):
             cursor = self._child(turn)
 
     def state(self) -> State:
-        counters = {name: count for name, count in (("empty", self._empty), *self._tallies.items()) if count}
+        counts = (("empty", self._empty), ("inputs", self._inputs), *self._tallies.items())
+        counters = {name: count for name, count in counts if count}
         return {"pass": self._turn, "rows": self._gave_rows, **counters, "of": self._inner.state()}
 
     def restore(self, state: State) -> None:
         self._turn, self._gave_rows, self._empty = state["pass"], state["rows"], state.get("empty", 0)
         self._tallies = {name: state.get(name, 0) for name in self._tallies}
-        self._inner = self._child(self._turn)
-        self._inner.restore(state["of"])
+        self._inputs, self._inner = state.get("inputs", []), restored(self._child(self._turn), state["of"])
 
 
 class Copies(Cursor):

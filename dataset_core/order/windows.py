@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from dataset_core.errors import CheckpointError
 from dataset_core.order.blocks import State
 from dataset_core.order.cursor import Cursor, Need, Planner, Sink
+from dataset_core.order.eras import bare, restored
 from dataset_core.order.level import LevelCursor
 from dataset_core.order.permutations import ROW_BITS, Refs, permutation, permute
 from dataset_core.order.scan import changed_survivors
@@ -36,6 +37,8 @@ class _Windowed(Cursor):
     _row: int  # in the window
     _rows: int  # that it took
     _digest: str | None
+    _took: list[int] | None  # those rows, and how far into its own input that led the level below
+    _most: int | None  # where the stream ended when the window was begun, if it has grown since
 
     def __init__(self, below: Below, steps: int, step: int) -> None:
         self._below, self._inner, self._usual = below, below.build(), [steps, step]
@@ -56,7 +59,7 @@ class _Windowed(Cursor):
 
     def digest(self, window: Sink) -> str | None:
         """Changes with the rows that the window holds."""
-        inner = self._inner
+        inner = bare(self._inner)
         return f"{derive(inner.row, inner.within):016x}" if isinstance(inner, LevelCursor) else None
 
     def advance(self, count: int, sink: Sink | None) -> int:
@@ -91,27 +94,29 @@ class _Windowed(Cursor):
 
     def state(self) -> State:
         before = self._inner.state() if self._window is None and not self._failed else self._before
-        return {"pool": self._number, "shape": self._shape, "row": self._row, "counts": self._digest, "of": before}
+        begun = {name: value for name, value in (("took", self._took), ("most", self._most)) if value and self._row}
+        state = {"pool": self._number, "shape": self._shape, "row": self._row, "counts": self._digest}
+        return {**state, **begun, "of": before}
 
     def restore(self, state: State) -> None:
-        self._inner.restore(state["of"])
+        self._inner = restored(self._inner, state["of"])
+        self._took, self._most = state.get("took"), state.get("most")
         self._number, self._row, self._digest = state["pool"], state["row"], state["counts"]
         if self._row:  # it is finished as it was begun, even for a reader with another step
             self._shape = list(state["shape"])
 
     def _begin(self) -> None:
-        self._window = self._digest = None
+        self._window = self._digest = self._took = self._most = None
         self._shape, self._row, self._rows = self._usual, 0, 0
         self._failed = self._passing = False
 
     def _inner_at(self, state: State) -> Cursor:
-        (inner := self._below.build()).restore(state)
-        return inner
+        return restored(self._below.build(), state)
 
     def _load(self, sink: Sink | None) -> Sink | None:
         self._before, window, self._passing = self._inner.state(), Sink(listed=bool(sink and sink.listed)), sink is None
         unread = self._passing and self._below.exact
-        self._rows = self._inner.advance(math.prod(self._shape), None if unread else window)
+        self._rows = self._inner.advance(self._most or math.prod(self._shape), None if unread else window)
         self._failed = self.context.blocked
         if self._failed or not self._rows:
             return None
@@ -121,7 +126,8 @@ class _Windowed(Cursor):
             self._failed = True
             self.context.fail(changed_survivors())
             return None
-        self._window, self._digest = window, digest
+        self._window, self._digest, inner = window, digest, bare(self._inner)
+        self._took = [self._rows, inner.row + bool(inner.within) if isinstance(inner, LevelCursor) else 0]
         return window
 
 
@@ -182,7 +188,7 @@ class Buckets(_Windowed):
         return arranged
 
     def digest(self, window: Sink) -> str | None:
-        if not isinstance(self._inner, LevelCursor):
+        if not isinstance(bare(self._inner), LevelCursor):
             return None
         tables, checksum = [block.outcome.buckets if block.outcome else b"" for block in window.blocks], 0
         for part in window.parts:
@@ -241,5 +247,5 @@ class Steps(_Windowed):
         return {"row": self._row, "dropped": self._dropped, "of": super().state()["of"]}
 
     def restore(self, state: State) -> None:
-        self._inner.restore(state["of"])
+        self._inner = restored(self._inner, state["of"])
         self._row, self._dropped = state["row"], state["dropped"]

@@ -19,6 +19,9 @@ class Written:
     count: int | None = None
     weights: tuple[float, ...] = ()
     until: str = "all"
+    names: tuple[str, ...] = ()
+    schedule: tuple[tuple[int, tuple[float, ...]], ...] = ()
+    origin: bool = False  # of a source: `with_origin` follows it
 
     def walk(self) -> Iterator["Written"]:
         """The calls of its tree, inputs first."""
@@ -26,16 +29,23 @@ class Written:
             yield from each.walk()
         yield self
 
+    @property
+    def call(self) -> str:
+        """As a checkpoint must agree with it, without its inputs."""
+        if self.source or self.op in ("mix", "concat", "batch"):
+            return self.source.name if self.source else f"mix(until={self.until})" if self.op == "mix" else self.op
+        return self.stage.structure if self.stage else f"{self.op}({'' if self.count is None else self.count})"
+
     def spelled(self, batch: str = "batch") -> str:
         if self.source:
             return self.source.name
         inputs = [each.spelled(batch) for each in self.inputs]
+        inputs = [f"{name}={each}" for name, each in zip(self.names, inputs, strict=False)] or inputs
         if self.op in ("mix", "concat"):
             return f"{self.op}({', '.join(inputs)}{f', until={self.until}' if self.op == 'mix' else ''})"
         if self.op == "buckets":
             return inputs[0]
-        call = self.stage.structure if self.stage else f"{self.op}({'' if self.count is None else self.count})"
-        return f"{inputs[0]}.{batch if self.op == 'batch' else call}"
+        return f"{inputs[0]}.{batch if self.op == 'batch' else self.call}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dataset_core.sources.stores.base import File
+
 
 @dataclass(frozen=True)
 class Split:
@@ -40,6 +42,11 @@ class Listing:
     fingerprint: str  # changes when the rows do; checkpoints and shared jobs compare it
     reader_bytes: int = 1 << 20  # the memory that an open split holds
     contents: str = ""  # a digest of bytes from all over the files, to compare as well as `fingerprint`
+    # A source that gives these can be resumed after files were added.
+    files: Sequence[File] = ()  # in the order of their rows
+    stamps: Sequence[str] = ()  # for each, whatever else `fingerprint` covers that is the same among other files
+    file_rows: Sequence[int] = ()  # of each, if it is an `IndexedSource`
+    density: float = 0  # unless it is `counted`: the rows for each stored byte of the files that were not sampled
 
 
 class Source(abc.ABC):

@@ -317,6 +317,17 @@ def ordered(folder, service):
     return order.all_pipelines(folder, service)
 
 
+def only_keys_of(pinned, found):
+    if isinstance(pinned, dict):
+        return {key: only_keys_of(each, found[key]) for key, each in pinned.items()}
+    return [only_keys_of(*pair) for pair in zip(pinned, found, strict=True)] if isinstance(pinned, list) else found
+
+
 @pytest.mark.parametrize("name", order.pinned())
 def test_the_order_of_format_3(service, ordered, name):
-    assert order.observe(name, ordered[name], service) == order.pinned()[name]
+    found, pinned = order.observe(name, ordered[name], service), order.pinned()[name]
+    assert only_keys_of(pinned, found) == pinned
+    if "state" in pinned:  # the first states of this format had fewer keys
+        with dc.distribute(ordered[name], service) as dataset:
+            dataset.load_state_dict(pinned["state"])
+            assert digests(itertools.islice(dataset, 3)) == digests(itertools.islice(ordered[name], 2, 5))

@@ -147,20 +147,18 @@ def test_what_cannot_resume_exactly_is_refused(service, tmp_path):
             dataset.load_state_dict(state)
             return list(dataset)
 
-    pinned = filtered(folder).files
     assert resume(filtered(shutil.copytree(folder, tmp_path / "moved")))
     for attempt, message in [
-        (lambda: resume(filtered(folder).repeat(2)), "saved for"),
+        (lambda: resume(filtered(folder).repeat(2)), r"repeat\(2\) is new"),
         (lambda: resume(filtered(folder), {**state, "version": 4}), "format version 4"),
         (lambda: resume(filtered(folder), {**state, "position": {"row": 1}}), "damaged"),
         (lambda: resume(filtered(folder), {"version": 1}), "damaged"),
         (lambda: resume(filtered(folder), job_name="shared"), "consumer_index"),
         (lambda: resume(filtered(folder), processing_mode="parallel_epochs"), "distributed_epoch"),
-        (lambda: resume(filtered(write_ids(folder, [50, 45, 1], 16))), r"input has changed.*pipeline\.files"),
+        (lambda: resume(filtered(write_ids(folder, [50, 44], 16))), "input has changed: it had 95 rows in 2 files"),
     ]:
         with pytest.raises(dc.CheckpointError, match=message):
             attempt()
-    assert resume(filtered(pinned))
 
 
 def test_a_filter_that_keeps_other_rows_around_the_position_is_noticed(service):

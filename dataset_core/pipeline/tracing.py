@@ -1,0 +1,40 @@
+"""Looking into a run: where its rows come from, and what it gave from a checkpoint on."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from dataset_core.checkpoints.changes import Policy
+from dataset_core.checkpoints.saved import Checkpoints, Position
+from dataset_core.code_digest import code_digest
+from dataset_core.compute import local, origins
+from dataset_core.order.outline import Share
+from dataset_core.order.stream import Stream
+from dataset_core.plan.plan import Plan, Written
+from dataset_core.protos import service_pb2 as pb
+from dataset_core.stages.functions import Filter
+
+
+def with_origin(written: Written) -> Written:
+    """The sources add the columns, so the stages in between must be ones that are sure to hand them on."""
+    if written.source:
+        return replace(written, origin=True)
+    stage = written.stage
+    if stage and not isinstance(stage, Filter) and (stage.code or not stage.never_adds or stage.label[:7] == "select("):
+        raise ValueError(
+            f"`with_origin` cannot follow `{stage.label}`, which decides what columns there are. Write it straight "
+            f"after the source, and hand {' and '.join(origins.NAMES)} on: from a function's row, in `select`, or "
+            "with pack(keep=...)."
+        )
+    return replace(written, inputs=tuple(map(with_origin, written.inputs)))
+
+
+def start_at(plan: Plan, state: Mapping[str, Any], changed: Policy) -> local.Start:
+    def start(description: pb.Description, share: Share) -> tuple[int, Stream, Any]:
+        code = [f"{stage.label} {code_digest(stage)}" for stage in plan.stages if stage.code]
+        at: Position = Checkpoints(description, code).load(
+            state, lambda o: Stream(o, description.scans, share), changed
+        )
+        return at.epoch, at.stream, at.state and at.state["cursor"]
+
+    return start
