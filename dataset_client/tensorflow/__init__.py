@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 
 from dataset_client.feeds.columns import as_columns, as_ticks, end_to_end, refuse_null_rows
 from dataset_client.tensorflow.generator import Parts, from_generator
+from dataset_core.arrays.casts import from_numbers
+from dataset_core.arrays.padding import has_padding
 from dataset_core.arrays.types import RaggedTensorType, Spec, fixed_shape, is_ragged, numpy_dtype
+from dataset_core.stages.steps import is_wrapped
 
 if TYPE_CHECKING:
     from dataset_client.dataset import DataServiceDataset
@@ -28,9 +31,13 @@ def to_tf_dataset(dataset: "DataServiceDataset") -> Any:
     Raises:
         TypeError: TensorFlow has no type for a column.
     """
-    schema = dataset.schema
-    batch = _batch_shape(schema, dataset.element_spec)
-    signature, convert = _struct(pa.struct(schema), batch, "")
+    schema, specs = dataset.schema, dataset.element_spec
+    # The Arrow type of a padded column, or of what a function made of a batch, does not tell its shape.
+    typed = pa.schema(field for field in schema if not (has_padding(field) or is_wrapped(field.type)))
+    batch = _batch_shape(typed, specs) if len(typed) else None
+    columns = {name: _by_spec(specs[name], name) for name in schema.names if name not in typed.names}
+    columns |= {field.name: _column(field.type, batch or (), field.name) for field in typed}
+    signature, convert = _joined({name: columns[name] for name in schema.names})
 
     def epoch() -> Generator[Parts, None, None]:
         with iter(dataset) as batches:
@@ -42,11 +49,11 @@ def to_tf_dataset(dataset: "DataServiceDataset") -> Any:
     return from_generator(epoch, signature, _worth_stacking(signature, batch)).with_options(options)
 
 
-def _worth_stacking(signature: Any, batch: _Shape) -> list[bool]:
+def _worth_stacking(signature: Any, batch: _Shape | None) -> list[bool]:
     """Whether each part is a short column of one number a row, which costs less to copy than to hand over alone."""
-    short = all(size is None or size <= _MOST_STACKED_ROWS for size in batch)
+    short = batch is not None and all(size is None or size <= _MOST_STACKED_ROWS for size in batch)
     return [
-        short and isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string and spec.shape.rank == len(batch)
+        short and isinstance(spec, tf.TensorSpec) and spec.dtype != tf.string and spec.shape.rank == len(batch or ())
         for spec in tf.nest.flatten(signature)
         for _ in tf.nest.flatten(spec, expand_composites=True)
     ]
@@ -61,8 +68,20 @@ def _batch_shape(schema: pa.Schema, spec: dict[str, Spec]) -> _Shape:
     return shape[: len(shape) - len(own)]
 
 
-def _struct(kind: pa.StructType, leading: _Shape, prefix: str) -> _Conversion:
-    fields = {field.name: _column(field.type, leading, prefix + field.name) for field in kind}
+def _by_spec(spec: Spec, name: str) -> _Conversion:
+    if isinstance(spec, dict):
+        return _joined({key: _by_spec(each, f"{name}.{key}") for key, each in spec.items()})
+    kind = pa.string() if spec.dtype == object else from_numbers(np.empty(0, spec.dtype)).type
+    signature, convert = _dense(kind, spec.shape, name)
+
+    def stacked(values: Any) -> Parts:
+        """An Arrow batch has a padded column as rows."""
+        return convert(np.stack(values) if np.ndim(values) < len(spec.shape) else values)
+
+    return signature, stacked
+
+
+def _joined(fields: dict[str, _Conversion]) -> _Conversion:
     converters = [(name, fields[name][1]) for name in sorted(fields)]  # as `tf.nest` orders a dict
     return (
         {name: spec for name, (spec, _) in fields.items()},
@@ -74,7 +93,7 @@ def _column(kind: pa.DataType, leading: _Shape, name: str) -> _Conversion:
     own, inner = fixed_shape(kind)
     shape = leading + own
     if pa.types.is_struct(inner):
-        return _struct(inner, shape, f"{name}.")
+        return _joined({field.name: _column(field.type, shape, f"{name}.{field.name}") for field in inner})
     if not (is_ragged(inner) or isinstance(inner, RaggedTensorType)):
         return _dense(inner, shape, name)
     tail, scalar = fixed_shape(inner.value_type)

@@ -1,5 +1,6 @@
 """Columns of arrays whose shapes differ from row to row, and filling them up."""
 
+import itertools
 import json
 from typing import Any, NamedTuple
 
@@ -11,12 +12,23 @@ from dataset_core.arrays import nested
 from dataset_core.arrays.casts import cast, ragged_tensors
 from dataset_core.arrays.to_arrow import to_arrow
 from dataset_core.arrays.to_numpy import to_numpy
-from dataset_core.arrays.types import RaggedTensorType, is_list, is_ragged, nested_lists, numpy_dtype
+from dataset_core.arrays.types import (
+    ArraySpec,
+    RaggedTensorType,
+    Spec,
+    has_fields,
+    is_list,
+    is_ragged,
+    nested_lists,
+    numpy_dtype,
+    spec_of,
+)
 
 Ints = NDArray[np.int64]
 #: Of one row. None is a size that varies.
 Shape = tuple[int | None, ...]
 
+_LONG_RUN = 2048  # values, beyond which slicing a run out costs less than a flag for each
 _MARK = b"dataset_service.padded"
 _BLANKS = {pa.null(): None, pa.string(): "", pa.large_string(): "", pa.binary(): b"", pa.large_binary(): b""}
 
@@ -53,6 +65,18 @@ def padding_of(field: pa.Field) -> tuple[Shape, tuple[int, ...]] | None:
         return None
     shape, spare = json.loads(field.metadata[_MARK])
     return tuple(shape), tuple(spare)
+
+
+def has_padding(field: pa.Field) -> bool:
+    return bool(padding_of(field)) or (has_fields(field.type) and any(map(has_padding, field.type)))
+
+
+def spec_with_padding(field: pa.Field, leading: Shape) -> Spec:
+    if padding := padding_of(field):
+        return ArraySpec(leading + padding[0], numpy_dtype(axes_of(field.type)[1]))
+    if has_fields(field.type):
+        return {each.name: spec_with_padding(each, leading) for each in field.type}
+    return spec_of(field.type, leading)
 
 
 def lengths_of(array: pa.Array) -> Ints:
@@ -128,13 +152,15 @@ def _first_of_each(runs: Ints) -> nested.Flags:
 
 def _spread(values: NDArray[Any], runs: Ints, pad: Any) -> NDArray[Any]:
     """Each pair in `runs` is a number of the values, and how much padding follows them."""
-    total, unit = int(runs.sum()), int(np.gcd.reduce(runs, axis=None))
-    if values.dtype == object or not total:
-        spread, moved = np.empty(total, values.dtype), values.dtype
-        unit = 1
-    else:  # Arrow's pool reuses its pages; and a whole frame of a spectrogram moves as quickly as one number
+    total = int(runs.sum())
+    if values.dtype == object:
+        spread = np.empty(total, object)
+    else:  # Arrow's pool reuses its pages
         spread = np.frombuffer(pa.allocate_buffer(total * values.itemsize), np.uint8).view(values.dtype)
-        moved = np.dtype(f"V{unit * values.itemsize}")
+    if total > _LONG_RUN * len(runs):
+        parts = np.split(values, runs[:-1, 0].cumsum())
+        gaps = map(np.full(runs[:, 1].max(), pad, values.dtype).__getitem__, map(slice, runs[:, 1].tolist()))
+        return np.concatenate([*itertools.chain.from_iterable(zip(parts, gaps, strict=True))], out=spread)
     spread[...] = pad
-    spread.view(moved)[_first_of_each(runs // unit)] = values.view(moved)
+    spread[_first_of_each(runs)] = values
     return spread

@@ -1,26 +1,30 @@
 """Turning finished rows into the batches that a caller receives."""
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from dataset_core.arrays import picks, surprises
+from dataset_core.arrays.nested import valid_rows
+from dataset_core.arrays.padding import Arrays, Ints, has_padding, padding_of, spec_with_padding
 from dataset_core.arrays.to_arrow import blank, to_arrow
-from dataset_core.arrays.to_numpy import Column, aligned_copy, as_dicts, to_columns, to_rows
-from dataset_core.arrays.types import ArraySpec, Spec, fixed_shape, numpy_dtype, spec_of
+from dataset_core.arrays.to_numpy import Column, aligned_copy, as_dicts, to_columns, to_numpy, to_rows
+from dataset_core.arrays.types import Spec, fixed_shape, numpy_dtype
 from dataset_core.errors import SchemaError
 from dataset_core.order.outline import Outline, Share
 from dataset_core.protos import service_pb2 as pb
+from dataset_core.stages.steps import VALID as VALID
 from dataset_core.stages.steps import unwrap, wrapped_spec
 
 #: A dict of arrays; a `pyarrow.RecordBatch` on request; a dict of values if the pipeline has no `batch`.
 Batch: TypeAlias = Any
 BATCH_FORMATS = ("numpy", "arrow")
-VALID = "_valid"
 ALIGNED_FROM_BYTES = 16 * 1024
 
 
@@ -43,18 +47,25 @@ def with_valid(schema: pa.Schema) -> pa.Schema:
     return schema.append(pa.field(VALID, pa.bool_()))
 
 
-def finished(outline: Outline, batch: pa.RecordBatch) -> pa.RecordBatch:
-    """One batch of a level that gathers whole steps, as its consumer is to see it."""
-    if not outline.batching or outline.batching.remainder != "pad":
-        batch = batch.slice(0, batch[VALID].true_count).drop_columns(VALID)
-    if not outline.bucketing:
-        return batch
-    for name in outline.bucketing.columns:  # their lists are all of one length, and get a type that says so
-        ends = batch[name].offsets
-        values = batch[name].values[ends[0].as_py() : ends[-1].as_py()]  # `flatten` takes several times as long
-        lists = pa.FixedSizeListArray.from_arrays(values, len(values) // len(batch))
-        batch = batch.set_column(batch.schema.get_field_index(name), name, lists)
-    return pa.concat_batches([batch])  # aligned, which a slice need not be
+def finished(outline: Outline, rows: pa.RecordBatch, size: int, arrow: bool) -> Iterator[Batch]:
+    """The batches in some whole steps, as their consumer is to see them."""
+    flags, pads = rows[VALID], outline.batching and outline.batching.remainder == "pad"
+    counts = valid_rows(flags) if pads else flags.fill_null(False).to_numpy(zero_copy_only=False)
+    counts = counts.reshape(-1, size).sum(axis=1)
+    rows = rows.drop_columns(VALID)
+    rows = rows.append_column(VALID, flags.fill_null(False)) if pads else rows
+    if arrow:
+        return map(rows.slice, range(0, len(rows), size), counts.tolist())
+
+    def split(field: pa.Field, array: pa.Array, name: str) -> Iterable[Any]:
+        if padding_of(field):
+            return _split_padded(array, name, size, counts)
+        if not has_padding(field):
+            return _split(to_numpy(array, name), size, counts)
+        names = field.type.names
+        return as_dicts(names, list(map(split, field.type, array.flatten(), (f"{name}.{each}" for each in names))))
+
+    return as_dicts(rows.schema.names, list(map(split, rows.schema, rows.columns, rows.schema.names)))
 
 
 @dataclass(frozen=True)
@@ -83,20 +94,20 @@ class BatchMaker:
         if self.outline.root.wrapped:
             return {field.name: wrapped_spec(field.type) for field in self.schema}
         size = self.share.size if always_full or self.share.remainder != "keep" else None
+        if (bucketing := self.outline.bucketing) and bucketing.tokens and len(bucketing.lengths) > 1:
+            size = None
         leading = (size,) if self.outline.batching else ()
-        specs = {field.name: spec_of(field.type, leading) for field in self.output_schema}
-        if (bucketing := self.outline.bucketing) and len(self.schema):
-            width = bucketing.lengths[0] if len(bucketing.lengths) == 1 else None
-            for name in bucketing.columns:
-                specs[name] = ArraySpec((*leading, width), numpy_dtype(self.schema.field(name).type.value_type))
-        return specs
+        return {field.name: spec_with_padding(field, leading) for field in self.output_schema}
 
     def is_ready(self, pieces: Sequence[pa.RecordBatch]) -> bool:
         """Whether they are one piece that needs no copy to align it."""
         if len(pieces) != 1:
             return False
         buffers = filter(None, itertools.chain.from_iterable(map(pa.Array.buffers, pieces[0].columns)))
-        return not any(buffer.address % 64 for buffer in buffers if buffer.size >= ALIGNED_FROM_BYTES)
+        large = sorted((each for each in buffers if each.size >= ALIGNED_FROM_BYTES), key=len)
+        # Splitting into NumPy batches aligns any array that is askew, so only the largest is worth a copy of all.
+        splits = self.batch_format == "numpy" and self.outline.batching and not self.outline.root.wrapped
+        return not any(buffer.address % 64 for buffer in (large[-1:] if splits else large))
 
     def gather(self, pieces: Sequence[pa.RecordBatch], steps: int, *, owned: bool = False) -> pa.RecordBatch:
         """The rows of some steps, padded if need be, in memory of their own. `owned` pieces are in such already."""
@@ -124,32 +135,45 @@ class BatchMaker:
             if surprises.has_misfits(rows):  # let the batches before the one at fault through
                 return itertools.chain.from_iterable(map(self.split, map(surprises.typed, picks.slices(rows, size))))
             rows = surprises.typed(rows)
-        parts, one_by_one = picks.slices(rows, size), to_columns if outline.batching else _only_row
-        if outline.root.counts == "steps" and (outline.bucketing or self.share.remainder != "pad"):
-            if not outline.bucketing and not rows[VALID].false_count:
-                parts = picks.slices(rows := rows.drop_columns(VALID), size)
-            elif arrow:
-                unsquared = Outline(outline.root, outline.batching)
-                return (finished(unsquared, part) for part in parts)
-            else:
-                return (one_by_one(finished(outline, part)) for part in parts)
-        if arrow:
-            return parts
+        if outline.root.counts == "steps" and not outline.batching:
+            rows = rows.drop_columns(VALID)
         try:
-            return iter(_split(to_columns(rows), min(size, len(rows)))) if outline.batching else to_rows(rows)
+            return self._batches(rows)
         except SchemaError:  # let the batches before the one at fault through
-            return map(one_by_one, parts)
+            return itertools.chain.from_iterable(map(self._batches, picks.slices(rows, size)))
+
+    def _batches(self, rows: pa.RecordBatch) -> Iterator[Batch]:
+        size, arrow, outline = self.share.size, self.batch_format == "arrow", self.outline
+        if outline.root.counts == "steps" and outline.batching:
+            return finished(outline, rows, size, arrow)
+        if arrow:
+            return picks.slices(rows, size)
+        return iter(_split(to_columns(rows), min(size, len(rows)))) if outline.batching else to_rows(rows)
 
 
-def _only_row(batch: pa.RecordBatch) -> dict[str, Any]:
-    return next(to_rows(batch))
-
-
-def _split(column: Column, size: int) -> Iterable[Any]:
+def _split(column: Column, size: int, counts: Ints | None = None) -> Iterable[Any]:
+    """With `counts`, only so many rows of each batch."""
     if isinstance(column, dict):
-        return as_dicts(column, [_split(child, size) for child in column.values()])
-    batches = column.reshape(len(column) // size, size, *column.shape[1:])
+        return as_dicts(column, [_split(child, size, counts) for child in column.values()])
+    batches: Any = column.reshape(len(column) // size, size, *column.shape[1:])
     stride = batches.strides[0]
+    if counts is not None and counts.min() < size:
+        batches = map(operator.getitem, batches, map(slice, counts.tolist()))
     if stride >= ALIGNED_FROM_BYTES and column.dtype != object and (stride | column.ctypes.data) % 64:
         return map(aligned_copy, batches)
-    return batches
+    return batches  # type: ignore[no-any-return]
+
+
+def _split_padded(array: pa.Array, name: str, size: int, counts: Ints) -> Iterator[NDArray[Any]]:
+    values, shapes, _ = Arrays.of(array, name)
+    starts = np.append(0, shapes.prod(axis=1).cumsum())[:-1:size]
+    shapes = np.column_stack([counts, shapes[::size]])
+    sizes = shapes.prod(axis=1)
+    askew = (sizes * values.itemsize >= ALIGNED_FROM_BYTES) & (values.dtype != object)
+    askew &= (starts * values.itemsize + values.ctypes.data) % 64 > 0
+
+    def batch(start: int, count: int, shape: list[int], copy: bool) -> NDArray[Any]:
+        view = values[start : start + count].reshape(shape)
+        return aligned_copy(view) if copy else view
+
+    return map(batch, starts.tolist(), sizes.tolist(), shapes.tolist(), askew.tolist())

@@ -4,15 +4,14 @@ import functools
 import numbers
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, cast
 
 import pyarrow as pa
 
 from dataset_core import checks
 from dataset_core.compute import local
 from dataset_core.compute.batches import BATCH_FORMATS, Batch
-from dataset_core.order.outline import Batching, Bucketing
-from dataset_core.order.windows import MOST_BUCKETS
+from dataset_core.order.outline import Batching
 from dataset_core.pipeline import showing
 from dataset_core.pipeline.hints import NO_INDEX
 from dataset_core.plan.levels import outline_of
@@ -21,12 +20,13 @@ from dataset_core.seeds import derive
 from dataset_core.sources.base import Source
 from dataset_core.stages.audio import DecodeAudio
 from dataset_core.stages.base import Stage
-from dataset_core.stages.bucketing import Bucket
+from dataset_core.stages.bucketing import Bucket, checked_bucketing
 from dataset_core.stages.builtin import HashFilter, Select, Shuffle
 from dataset_core.stages.filling import FillNull
 from dataset_core.stages.functions import Filter, FlatMap, Map, MapBatches, is_class
 from dataset_core.stages.images import CHANNELS, INTERPOLATIONS, DecodeImage, Framing
 from dataset_core.stages.packing import METHODS, OVERFLOWS, Pack
+from dataset_core.stages.padding import Fit, Pad, Sizes, checked_sizes
 from dataset_core.stages.sequences import Padding, checked_padding
 from dataset_core.stages.steps import MapStep
 
@@ -157,19 +157,21 @@ class Pipeline:
         return self._then(Pack(length, names, method, checked_padding(pad), bool(segments), overflow, kept))
 
     def bucket_by_length(
-        self, columns: str | Iterable[str], lengths: Iterable[int], *, pad: Padding = 0, truncate: bool = False
+        self,
+        columns: str | Iterable[str] | Mapping[str, Iterable[int]],
+        lengths: Iterable[int] | None = None,
+        *,
+        pad: Padding = 0,
+        truncate: bool = False,
     ) -> "Pipeline":
         """Groups rows of like length for the `batch` that follows, and pads each step to one of `lengths`.
 
-        Adds `<column>_length`. A row beyond the last of `lengths` is an error, unless `truncate` cuts it.
+        `{column: lengths}` gives each column its own length in each bucket. Adds `<column>_length`. A row beyond the
+        last bucket is an error, unless `truncate` cuts it.
         """
-        if not isinstance(lengths, Iterable):
-            raise TypeError(f"lengths must be a list such as [64, 128, 256], got {lengths!r}")
-        limits = [checks.integer("each of lengths", each, 1) for each in lengths]
-        if limits != sorted(set(limits)) or not 0 < len(limits) <= MOST_BUCKETS:
-            raise ValueError(f"lengths must be 1 to {MOST_BUCKETS} rising numbers, got {limits}")
-        bucketing = Bucketing(_columns(columns), tuple(limits), checked_padding(pad))
-        return self._then(Bucket(bucketing, bool(truncate)))._call("buckets", len(limits))._with(bucketing=bucketing)
+        bucketing = checked_bucketing(_columns(columns), columns, lengths, checked_padding(pad))
+        staged = self._then(Bucket(bucketing, bool(truncate)))
+        return staged._call("buckets", len(bucketing.lengths))._with(bucketing=bucketing)
 
     def split(self, fraction: float, *, key: str, seed: int = 0) -> tuple["Pipeline", "Pipeline"]:
         """About `fraction` of the rows, and the rest. Rows with equal `key` stay together in every epoch."""
@@ -201,18 +203,49 @@ class Pipeline:
         """Drops up to `budget` rows an epoch that do not parse, or on which a function raises; one more is an error."""
         return self._with(skip_budget=checks.integer("budget", budget))
 
-    def batch(self, n: int | None = None, remainder: str = "keep", *, global_size: int | None = None) -> "Pipeline":
+    def batch(
+        self,
+        n: int | None = None,
+        remainder: str = "keep",
+        *,
+        global_size: int | None = None,
+        tokens: int | None = None,
+    ) -> "Pipeline":
         """Batches of `n` rows for each consumer, or of `global_size` for all together.
 
-        The last, short batch is kept, dropped, or padded; "pad" adds a boolean column `_valid`.
+        After `bucket_by_length`, `tokens` instead gives each consumer as many rows as fit in that many, with their
+        padding. A short batch is kept, dropped, or padded; "pad" adds a boolean column `_valid`.
         """
         if self.plan.batching:
             raise ValueError("`batch` cannot follow `batch`, as it would change the number of steps. Keep one of them.")
-        if (n is None) == (global_size is None):
-            raise ValueError(f"batch takes either n or global_size, got n={n} and global_size={global_size}")
+        if [n, global_size, tokens].count(None) != 2:
+            raise ValueError(f"batch takes either n or global_size or tokens, got {n=}, {global_size=} and {tokens=}")
+        if tokens is not None:
+            return self._by_tokens(checks.integer("tokens", tokens, 1), remainder)
         size = checks.integer("global_size", global_size, 1) if n is None else checks.integer("n", n, 1)
         rule = checks.choice("remainder", remainder, ("keep", "drop", "pad"))
         return self._call("batch")._with(batching=Batching(size, n is None, rule))
+
+    def padded_batch(
+        self,
+        n: int | None = None,
+        remainder: str = "keep",
+        *,
+        shapes: Sizes = None,
+        multiple: Sizes = None,
+        pad: Padding = 0,
+        global_size: int | None = None,
+        tokens: int | None = None,
+    ) -> "Pipeline":
+        """`batch`, with each column whose rows differ in shape padded to one array, and a `<column>_length` for it.
+
+        An axis is padded to its size in `shapes`, such as `{"boxes": (100, 4)}`. Where that has none, it is padded to
+        the batch's longest, rounded up to `multiple`. One number stands for the first axis.
+        """
+        bucketed = self.plan.bucketing.columns if self.plan.bucketing else ()
+        how = checked_sizes("shapes", shapes), checked_sizes("multiple", multiple), checked_padding(pad), bucketed
+        fitting = self._before_buckets(Fit(*how)) if any(map(any, how[0].values())) else self
+        return fitting.batch(n, remainder, global_size=global_size, tokens=tokens)._call("stage", stage=Pad(*how))
 
     @property
     def files(self) -> list[str]:
@@ -257,6 +290,30 @@ class Pipeline:
     def _with(self, **changes: Any) -> "Pipeline":
         return Pipeline(replace(self.plan, **changes))
 
+    def _by_tokens(self, tokens: int, remainder: str) -> "Pipeline":
+        root, how = self.plan.root, self.plan.bucketing
+        if how is None or root.op != "buckets":
+            raise ValueError("batch(tokens=...) must come straight after `bucket_by_length`, which gives the lengths")
+        if tokens < how.lengths[-1]:
+            raise ValueError(f"tokens={tokens} has no room for one row of the longest bucket, {how.lengths[-1]}")
+        if remainder == "drop":
+            raise ValueError(
+                'batch(tokens=...) has a short step in each window of rows that it sorts, so remainder="drop" would '
+                'lose rows all through the epoch. Use remainder="pad".'
+            )
+        how, (staged,) = replace(how, tokens=tokens), root.inputs
+        staged = replace(staged, stage=replace(cast(Bucket, staged.stage), bucketing=how))
+        budgeted = self._with(root=replace(root, inputs=(staged,)), bucketing=how)
+        return budgeted.batch(tokens // how.lengths[0], remainder)
+
+    def _before_buckets(self, stage: Stage) -> "Pipeline":
+        """Adds a stage on rows, which nothing may touch between `bucket_by_length` and `batch`."""
+        if self.plan.batching:
+            return self
+        if not self.plan.bucketing:
+            return self._then(stage)
+        return self._with(root=_before(self.plan.root, stage, lambda written: isinstance(written.stage, Bucket)))
+
     def _call(self, op: str, count: int | None = None, stage: Stage | None = None) -> "Pipeline":
         name = stage.structure.partition("(")[0] if stage else op
         if self.plan.bucketing and not self.plan.batching and op not in ("batch", "take", "skip"):
@@ -277,18 +334,18 @@ class Pipeline:
                 f"`{name}` cannot follow `batch`, as it would change the number of steps, which all consumers must "
                 f"agree on. Write `.{name}(...).batch(n)`."
             )
-        remade = self.plan.bucketing or any(isinstance(each, MapStep) for each in self.plan.stages)
+        remade = self.plan.bucketing or any(isinstance(each, MapStep | Pad) for each in self.plan.stages)
         if isinstance(stage, Select) and (remade or batching.remainder == "pad"):
             return self.map(functools.partial(_selected, stage.columns))
         if remade:
             raise ValueError(f"`{name}` works on rows, and these batches are no longer rows. Write it before `batch`.")
-        return self._with(root=_before_batch(self.plan.root, stage))
+        return self._with(root=_before(self.plan.root, stage, lambda written: written.op == "batch"))
 
 
-def _before_batch(written: Written, stage: Stage) -> Written:
-    """A stage that keeps each row in place gives the same batches there."""
+def _before(written: Written, stage: Stage, is_it: Callable[[Written], bool]) -> Written:
+    """Puts a stage before an earlier call. One that keeps each row in place gives the same batches there."""
     below = written.inputs[0]
-    below = Written("stage", (below,), stage=stage) if written.op == "batch" else _before_batch(below, stage)
+    below = Written("stage", (below,), stage=stage) if is_it(written) else _before(below, stage, is_it)
     return replace(written, inputs=(below,))
 
 

@@ -14,6 +14,7 @@ from dataset_core.compute.runner import Runner
 from dataset_core.order.outline import Outline, Share
 from dataset_core.plan import names
 from dataset_core.plan.plan import Plan, Written
+from dataset_core.stages.padding import Fit, Pad
 
 
 def calls(plan: Plan) -> str:
@@ -25,11 +26,16 @@ def calls(plan: Plan) -> str:
         if written.source:
             stand_in.name = names.of_input(Plan(written))
             return replace(written, source=stand_in)
+        if isinstance(written.stage, Fit | Pad):
+            return shown(written.inputs[0])
         if stage := written.stage:
             stand_in.structure = labels[id(stage)] if stage.code else stage.structure
         return replace(written, inputs=tuple(map(shown, written.inputs)), stage=stage and stand_in)
 
     batch = str(plan.batching)
+    if plan.batching and plan.bucketing and plan.bucketing.tokens:
+        batch = f"batch(tokens={plan.bucketing.tokens}, remainder={plan.batching.remainder!r})"
+    batch = "padded_" * any(isinstance(stage, Pad) for stage in plan.stages) + batch
     return shown(plan.root).spelled(batch) + (f".skip_errors({plan.skip_budget})" if plan.skip_budget else "")
 
 

@@ -39,14 +39,15 @@ def _read(data: bytes) -> tuple[Samples, int]:
         if file.frames == _UNKNOWN_FRAMES or (file.format == "MP3" and not _counts_its_frames(data)):
             return _with_ffmpeg(data, file.format.lower(), file.channels), file.samplerate
         try:
-            samples = file.read(dtype="float32", always_2d=True)
+            # libsndfile converts a few kilobytes at a time, and calls back into Python for each.
+            samples = file.read(dtype="int16" if file.subtype == "PCM_16" else "float32", always_2d=True)
         except soundfile.LibsndfileError as error:
             raise ValueError(f"it is damaged or cut short ({error.error_string})") from error
         stated = int.from_bytes(data[4:8], "little") if data.startswith(b"RIFF") else 0
         # Some programs count the header in that size.
         if len(samples) < file.frames or len(data) + _RIFF_HEADER_BYTES < stated < _UNKNOWN_WAV_BYTES:
             raise ValueError(f"it is cut short after {len(samples):,} samples")
-        return samples, file.samplerate
+        return samples if samples.dtype == np.float32 else samples * np.float32(2**-15), file.samplerate
 
 
 def _counts_its_frames(mp3: bytes) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dataset_core.arrays import picks
 from dataset_core.errors import DataServiceError, SchemaError, UserFunctionError
 from dataset_core.seeds import scramble
 from dataset_core.stages.held import Held
@@ -77,6 +78,19 @@ class BlockRun:
         else:
             self.failure, self.stop = error, int(self.origins[row])
         return self.skip_errors
+
+    def without(
+        self, batch: pa.RecordBatch, bad: NDArray[np.intp], error: Callable[[int], DataServiceError]
+    ) -> pa.RecordBatch:
+        """Rejects some of the rows in hand. Gives the others, or those before the first if the block ends there."""
+        if not len(bad):
+            return batch
+        kept = np.ones(len(batch), bool)
+        kept[bad] = False
+        if not all(self.reject(error(row), row) for row in bad.tolist()):
+            kept = kept[: bad[0]]
+        self.note_survivors(kept)
+        return picks.take(batch, np.flatnonzero(kept))
 
     def stops_before(self, origin: int, began: float, rows_made: int) -> bool:
         """Ends the block before this input row's group, if a stage that `began` then has done enough."""

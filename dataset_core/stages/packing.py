@@ -9,16 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from dataset_core.arrays import nested, picks
+from dataset_core.arrays.padding import Ints, lengths_of
 from dataset_core.errors import SchemaError
 from dataset_core.stages import sequences
 from dataset_core.stages.base import Stage, StageRun
 
 ADDED_COLUMNS = ("segment_ids", "positions")
 OVERFLOWS = ("split", "truncate", "drop", "error")
-Ints = NDArray[np.int64]
 
 
 class Pieces(NamedTuple):
@@ -95,7 +94,7 @@ class Pack(Stage):
         return f"pack({self.length})"
 
     def expansion(self, before: pa.RecordBatch, after: pa.RecordBatch) -> float:
-        lengths = sequences.lengths_of(before[after.schema.names[0]])
+        lengths = lengths_of(before[after.schema.names[0]])
         return float((lengths if self.overflow == "split" else np.minimum(lengths, self.length)).mean()) / self.length
 
     def output_schema(self, schema: pa.Schema) -> pa.Schema:
@@ -103,7 +102,7 @@ class Pack(Stage):
         if not fields:
             raise SchemaError(f"{self.label}: keep= names every column, which leaves none to pack")
         advice = "" if self.columns else " Name the columns to pack with columns=, or this one in keep=."
-        sequences.check_sequences(self.label, fields, self.pad, advice)
+        sequences.check_arrays(self.label, fields, self.pad, advice, flat=True)
         kinds = {field.name: field.type.value_type for field in fields}
         kept = [(name, pa.list_(self.column(schema, name).type)) for name in self.keep]
         if self.segments:
@@ -171,9 +170,9 @@ class Pack(Stage):
         return True
 
     def _lengths(self, batch: pa.RecordBatch, names: tuple[str, ...]) -> Ints:
-        lengths = sequences.lengths_of(batch[names[0]])
+        lengths = lengths_of(batch[names[0]])
         for name in names[1:]:
-            other = sequences.lengths_of(batch[name])
+            other = lengths_of(batch[name])
             if len(odd := np.flatnonzero(other != lengths)):
                 raise SchemaError(
                     f"columns that are packed together must be equally long, but a row has {lengths[odd[0]]} "

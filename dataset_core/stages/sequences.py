@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from dataset_core.arrays.types import is_ragged, numpy_dtype
+from dataset_core.arrays.padding import axes_of, can_pad
+from dataset_core.arrays.types import is_list, numpy_dtype
 from dataset_core.errors import SchemaError
 
 #: One value for every column, or a value for some of them; the others get 0.
@@ -28,31 +29,26 @@ def pad_of(pad: Padding, name: str) -> float:
     return pad.get(name, 0) if isinstance(pad, Mapping) else pad
 
 
-def check_sequences(stage: str, fields: list[pa.Field], pad: Padding, advice: str = "") -> None:
-    """Each must hold lists of numbers, of a type that its padding fits."""
+def check_arrays(stage: str, fields: list[pa.Field], pad: Padding, advice: str = "", *, flat: bool = False) -> None:
+    """Each must hold arrays of a type that its padding fits; if `flat`, lists of numbers."""
     names = [field.name for field in fields]
     if isinstance(pad, Mapping) and (unknown := pad.keys() - set(names)):
         raise SchemaError(f"{stage}: pad= names {sorted(unknown)}, but the columns to pad are {names}")
     for field in fields:
-        listed = is_ragged(field.type) or pa.types.is_fixed_size_list(field.type)
-        if listed and pa.types.is_null(field.type.value_type):
+        shape, element = axes_of(field.type)
+        if shape and pa.types.is_null(element):
             continue  # a sample of nothing but empty lists
-        dtype = numpy_dtype(field.type.value_type) if listed else np.dtype(object)
-        if dtype.kind not in "biuf":
+        dtype, value = numpy_dtype(element), pad_of(pad, field.name)
+        if not (is_list(field.type) and len(shape) == 1 and dtype.kind in "biuf" if flat else can_pad(field.type)):
             raise SchemaError(f"{stage}: column {field.name!r} is {field.type}, not a list of numbers.{advice}")
-        value = pad_of(pad, field.name)
         with np.errstate(all="ignore"):
-            if dtype.kind != "f" and np.array(value).astype(dtype).item() != value:
+            if dtype.kind in "biu" and np.array(value).astype(dtype).item() != value:
                 raise SchemaError(f"{stage}: pad={value} does not fit column {field.name!r}, which holds {dtype}")
 
 
-def lengths_of(array: pa.Array) -> NDArray[np.int64]:
-    """A null counts as an empty list."""
-    if pa.types.is_fixed_size_list(array.type):
-        lengths = np.full(len(array), array.type.list_size)
-    else:
-        lengths = np.diff(array.offsets.to_numpy()).astype(np.int64)
-    return lengths * array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else lengths
+def check_added(stage: str, schema: pa.Schema, names: list[str]) -> None:
+    if taken := [name for name in names if name in schema.names]:
+        raise SchemaError(f"{stage} adds the column {taken[0]!r}, which exists already; rename yours")
 
 
 def values_of(array: pa.Array, name: str) -> NDArray[Any]:
@@ -68,17 +64,3 @@ def counting_up(lengths: NDArray[np.int64], dtype: type[np.signedinteger[Any]] =
     counts = np.arange(lengths.sum(), dtype=dtype)
     counts -= np.repeat((lengths.cumsum() - lengths).astype(dtype), lengths)
     return counts
-
-
-def padded(array: pa.Array, name: str, widths: NDArray[np.int64], pad: Padding) -> pa.Array:
-    """Each list filled up to its width."""
-    values, lengths = values_of(array, name), lengths_of(array)
-    filled = np.full(widths.sum(), pad_of(pad, name), values.dtype)
-    runs = np.column_stack([lengths, widths - lengths]).reshape(-1)
-    filled[np.tile([True, False], len(array)).repeat(runs)] = values
-    return pa.ListArray.from_arrays(pa.array(np.append(0, widths.cumsum()), pa.int32()), filled, array.type)
-
-
-def check_added(stage: str, schema: pa.Schema, names: list[str]) -> None:
-    if taken := [name for name in names if name in schema.names]:
-        raise SchemaError(f"{stage} adds the column {taken[0]!r}, which exists already; rename yours")

@@ -1,6 +1,6 @@
 """Functions of whole batches. Their results may have any shapes, so each is stored *wrapped*, as one row."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,17 +9,22 @@ import pyarrow as pa
 from dataset_core.arrays.casts import CONVERSION_ERRORS, cast
 from dataset_core.arrays.libraries import as_columns
 from dataset_core.arrays.to_arrow import OPEN, make_batch, to_arrow
-from dataset_core.arrays.to_numpy import to_columns, to_numpy
+from dataset_core.arrays.to_numpy import to_numpy
 from dataset_core.arrays.types import ArraySpec, Spec, fixed_shape, spec_of
 from dataset_core.errors import SchemaError
 from dataset_core.stages.base import Stage, StageRun
 from dataset_core.stages.functions import FunctionStage
 
+VALID = "_valid"
 _VALUES, _SHAPE = "\0values", "\0shape"
 
 
 def _is_array(kind: pa.DataType) -> bool:
     return bool(kind.num_fields) and kind.field(0).name == _VALUES
+
+
+def is_wrapped(kind: pa.DataType) -> bool:
+    return _is_array(kind) or bool(pa.types.is_struct(kind) and kind.num_fields and is_wrapped(kind.field(0).type))
 
 
 def _as(values: pa.Array, kind: pa.DataType, name: str, *, declared: bool) -> pa.Array:
@@ -87,8 +92,8 @@ class MapStep(Stage):
     learns_schema = True
 
     stage: FunctionStage
-    #: Makes a batch of gathered rows. None if an earlier function has wrapped them.
-    finish: Callable[[pa.RecordBatch], pa.RecordBatch] | None = None
+    #: Makes batches of gathered rows, given their size and whether in Arrow. None if a function has wrapped them.
+    finish: Callable[[pa.RecordBatch, int, bool], Iterator[Any]] | None = None
 
     @property
     def structure(self) -> str:
@@ -107,10 +112,7 @@ class MapStep(Stage):
 
     def apply(self, batch: pa.RecordBatch, run: StageRun) -> pa.RecordBatch | None:
         arrow = getattr(self.stage, "arrow", False)
-        if self.finish is None:
-            given = unwrap(batch, 0, arrow=arrow)
-        else:
-            given = self.finish(batch) if arrow else to_columns(self.finish(batch))
+        given = next(self.finish(batch, len(batch), arrow)) if self.finish else unwrap(batch, 0, arrow=arrow)
         with self.stage.borrow(run) as reseed:
             result = self.stage.bind(run, run.seed, reseed)(given)
         if not (result := as_columns(result)):

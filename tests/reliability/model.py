@@ -3,13 +3,16 @@
 The model is told one thing, which is the order that each `shuffle` gives its rows in.
 """
 
+import io
 import itertools
+import wave
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 
 import numpy as np
 import pyarrow as pa
+from PIL import Image
 
 import dataset_client as dc
 
@@ -55,12 +58,21 @@ def numbers(rng):
     return dc.Pipeline.from_source(kind(sizes, guesses)) if kind else dc.range(sum(sizes)), sum(sizes)
 
 
-def draw(rng, stages, source=numbers, *, may_repeat=True):
-    """A source and this many stages, in any order. There is one `repeat` at most."""
+def draw(rng, stages, source=numbers, *, may_repeat=True, more=()):
+    """A source and this many stages, in any order. There is one `repeat` at most. `more` may be COSTLY."""
     pipeline, size = source(rng)
     drawn = Drawn(pipeline, lambda: list(range(size)))
     for _ in range(stages):
-        ops = [*ROW_OPS, "shuffle", "shuffle", "take", "skip", "mix", "concat"]
+        ops = [
+            *(op for op in ROW_OPS if op not in COSTLY),
+            *more,
+            "shuffle",
+            "shuffle",
+            "take",
+            "skip",
+            "mix",
+            "concat",
+        ]
         op = rng.choice(ops + ["repeat"] * (may_repeat and not drawn.repeats))
         if op in ("mix", "concat"):
             drawn = _combined(op, drawn, draw(rng, rng.randint(0, 2), source, may_repeat=False), rng)
@@ -73,6 +85,31 @@ def _twice(row):
     return [{"id": row["id"]}, {"id": row["id"] + 500}] if row["id"] % 3 else []
 
 
+def _as_sound(row):
+    """A WAV file whose samples are the bytes of the id."""
+    with wave.open(file := io.BytesIO(), "wb") as sound:
+        sound.setparams((1, 1, 8000, 0, "NONE", ""))
+        sound.writeframes(row["id"].to_bytes(4))
+    return {"audio": file.getvalue()}
+
+
+def _as_picture(row):
+    """A mask whose pixels are the bytes of the id."""
+    Image.frombytes("L", (4, 1), row["id"].to_bytes(4)).save(file := io.BytesIO(), "PNG")
+    return {"image": np.zeros((1, 4, 3), np.uint8), "mask": file.getvalue()}
+
+
+def _decoded(pipeline, encode, decode, digits):
+    return decode(pipeline.map(encode)).map(lambda row: {"id": int.from_bytes(digits(row).astype(np.uint8).tobytes())})
+
+
+def _packed_whole(pipeline):
+    """Each row is a document, and one in four is too long."""
+    documents = pipeline.map(lambda row: {**row, "tokens": [1] * (1 + row["id"] % 4)})
+    packed = documents.pack(3, method="join", overflow="drop", keep="id")
+    return packed.flat_map(lambda row: [{"id": each} for each in row["id"].tolist()])
+
+
 ROW_OPS = {
     "map": (lambda p: p.map(lambda row: {"id": row["id"] + 1}), lambda rows: [x + 1 for x in rows]),
     "filter": (lambda p: p.filter(lambda row: row["id"] % 5 != 1), lambda rows: [x for x in rows if x % 5 != 1]),
@@ -82,7 +119,18 @@ ROW_OPS = {
         lambda rows: [x * 2 for x in rows if x % 7 != 2],
     ),
     "select": (lambda p: p.select("id"), list),
+    "pack": (_packed_whole, lambda rows: [x for x in rows if x % 4 != 3]),
+    "decode_audio": (
+        lambda p: _decoded(p, _as_sound, dc.Pipeline.decode_audio, lambda r: r["audio"] * 128 + 128),
+        list,
+    ),
+    "decode_image": (
+        lambda p: _decoded(p, _as_picture, lambda q: q.decode_image(mask="mask"), lambda r: r["mask"]),
+        list,
+    ),
 }
+
+COSTLY = ("pack", "decode_audio", "decode_image")
 
 
 def _extended(op, below, rng):
@@ -131,3 +179,16 @@ def steps(rows, size, consumers, remainder):
     step = size * consumers
     count = len(rows) // step if remainder == "drop" else -(-len(rows) // step)
     return [[rows[s * step + i * size :][:size] for i in range(consumers)] for s in range(count)]
+
+
+def boxes_of(number):
+    return [[number, row] for row in range(number % 6)]
+
+
+def with_boxes(pipeline):
+    kinds = {"boxes": pa.list_(pa.list_(pa.int64(), 2))}
+    return pipeline.map(lambda row: {**row, "boxes": boxes_of(row["id"])}, schema=kinds)
+
+
+def padded(batch, length):
+    return [(boxes_of(number) + [[-1, -1]] * length)[:length] for number in batch]

@@ -1,15 +1,16 @@
 """The service against a model of plain generators, on any order of stages, files, consumers and block sizes."""
 
 import itertools
-import json
 import random
 
 import pytest
 
 import dataset_client as dc
+from dataset_core.order import stream
 from dataset_core.order.cutting import Cost
+from tests.core.stages.helpers import coordinated_steps
 from tests.reliability import model
-from tests.support import DEADLINE, ids, write_ids
+from tests.support import ids, write_ids
 
 
 def files_in(folder):
@@ -35,24 +36,14 @@ def reverse(batch):
 
 
 def read_steps(service, pipeline, consumers, name, state=None, stop=None):
-    options = {"job_name": name, "num_consumers": consumers, "timeout": DEADLINE}
-    datasets = [dc.distribute(pipeline, service, consumer_index=i, **options) for i in range(consumers)]
-    try:
-        for dataset in datasets if state else ():
-            dataset.load_state_dict(json.loads(json.dumps(state)))
-        steps = [[ids([batch]) for batch in step] for step in itertools.islice(zip(*datasets, strict=True), stop)]
-        states = [dataset.state_dict() for dataset in datasets]
-        assert all(each == states[0] for each in states)
-        return steps, states[0]
-    finally:
-        for dataset in datasets:
-            dataset.close()
+    steps, state = coordinated_steps(service, pipeline, consumers, name, state, stop)
+    return [[ids([batch]) for batch in step] for step in steps], state
 
 
 @pytest.mark.parametrize("seed", range(60))
 def test_the_service_gives_what_plain_generators_would(service, tmp_path, monkeypatch, seed):
     rng, sizes = random.Random(seed), random.Random(seed)
-    drawn = model.draw(rng, rng.randint(1, 5), files_in(tmp_path))
+    drawn = model.draw(rng, rng.randint(1, 5), files_in(tmp_path), more=model.COSTLY * (seed % 4 == 0))
     size, remainder, before, after = rng.randint(1, 4), rng.choice(["drop", "pad"]), *rng.choices(range(1, 9), k=2)
     last, count = rng.choice([None, "map", "take", "skip", "repeat"]), rng.randint(1, 6)
     last = None if last == "repeat" and drawn.repeats else last
@@ -86,3 +77,34 @@ def test_a_pipeline_in_this_process_gives_what_plain_generators_would(seed):
     rng = random.Random(seed)
     drawn = model.draw(rng, rng.randint(1, 7))
     assert ids(drawn.pipeline) == drawn.model()
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_padded_steps_hold_the_models_rows_when_resumed_at_every_step(service, tmp_path, monkeypatch, seed):
+    rng, ending, limits = random.Random(seed), ["padded", "buckets", "tokens"][seed % 3], [1, 3, 5]
+    drawn = model.draw(rng, rng.randint(0, 3), files_in(tmp_path), more=model.COSTLY * 2)
+    left, rows = drawn.model()[:40], model.with_boxes(drawn.pipeline.take(40))
+    monkeypatch.setattr(stream, "STEPS_PER_BUCKET", 1)
+    state = None
+    for turn in itertools.count():
+        consumers, size = rng.randint(1, 3), rng.randint(2, 5)
+        if ending == "padded":
+            pipeline = rows.padded_batch(size, "pad", multiple=2, pad=-1)
+        else:
+            sizing = {"tokens": 3 * size} if ending == "tokens" else {"n": size}
+            pipeline = rows.bucket_by_length("boxes", limits, pad=-1).batch(remainder="pad", **sizing)
+        steps, state = coordinated_steps(service, pipeline, consumers, f"padded {seed} {turn}", state, 1)
+        if not steps:
+            break
+        given = [ids([batch]) for batch in steps[0]]
+        if ending == "padded":
+            assert given == model.steps(left, size, consumers, "pad")[0]
+            lengths = [-(-max((each % 6 for each in batch), default=1) // 2) * 2 for batch in given]
+        else:
+            lengths = [min(each for each in limits if each >= max(x % 6 for x in ids(steps[0])))] * consumers
+        for batch, numbers, length in zip(steps[0], given, lengths, strict=True):
+            assert batch["boxes"].shape == (3 * size // length if ending == "tokens" else size, length, 2)
+            assert batch["boxes"][: len(numbers)].tolist() == model.padded(numbers, length)
+            for number in numbers:
+                left.remove(number)
+    assert not left

@@ -1,6 +1,7 @@
 """Inputs and checks that the tests of transforms share."""
 
 import contextlib
+import itertools
 import json
 
 import numpy as np
@@ -42,6 +43,21 @@ def check_everywhere(rows, size, service, **contract):
         shares = side_by_side(list, [join("shared"), join("shared")])
     assert sorted(map(repr, plain(shares[0] + shares[1]))) == sorted(map(repr, plain(list(pipeline))))
     return batches
+
+
+def coordinated_steps(service, pipeline, consumers, name, state=None, stop=None):
+    """Each consumer's batch of each step, and the state that they all have then."""
+    options = {"job_name": name, "num_consumers": consumers, "timeout": DEADLINE}
+    with contextlib.ExitStack() as stack:
+        datasets = [
+            stack.enter_context(dc.distribute(pipeline, service, consumer_index=i, **options)) for i in range(consumers)
+        ]
+        for dataset in datasets if state else ():
+            dataset.load_state_dict(json.loads(json.dumps(state)))
+        steps = list(itertools.islice(zip(*datasets, strict=True), stop))
+        states = [dataset.state_dict() for dataset in datasets]
+    assert all(each == states[0] for each in states)
+    return steps, states[0]
 
 
 def interrupted(pipeline, service, steps):

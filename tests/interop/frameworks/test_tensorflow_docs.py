@@ -21,3 +21,9 @@ def test_keras_fits_a_line():
         assert model.get_weights()[0].item() == pytest.approx(reader.SLOPE, abs=0.01)
         model.fit(page.pairs, epochs=2)  # as for a dataset of unknown length
         assert int(model.optimizer.iterations) == 5 * 20
+
+
+@pytest.mark.usefixtures("as_a_reader")
+def test_keras_learns_from_padded_batches():
+    reader.write_table("reviews", tokens=[[1 + i % 2] * (1 + i % 7) for i in range(640)], label=np.arange(640) % 2)
+    assert pages.run("docs/recipes.md", "Imports", "Keras' fit").history.history["accuracy"][-1] == 1

@@ -1,0 +1,1 @@
+"""Padded batches and audio, beside the DataLoader and tf.data service."""
