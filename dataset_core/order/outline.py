@@ -78,6 +78,8 @@ class Node:
     start: int = 0
     stop: int | None = None
     shuffled: str = ""  # of a scan: "blocks" or "rows", if those come in a random order
+    shards: tuple[bool, ...] = ()  # of a scan: it is divided into this many, and those that are true are read
+    by_file: bool = False  # whether they are made of whole files
     indexed: bool = False  # of a scan: any rows can be read at once
     stored: bool = True  # False for a scan whose rows are read by the level above it
     origin: bool = False  # of a scan: it adds each row's file and number
@@ -278,7 +280,7 @@ class Outline:
     @functools.lru_cache(64)
     def from_json(text: str) -> "Outline":
         def node(fields: dict[str, Any]) -> Node:
-            tuples = {name: tuple(fields.get(name, ())) for name in ("weights", "names", "stages", "labels")}
+            tuples = {name: tuple(fields.get(name, ())) for name in ("shards", "weights", "names", "stages", "labels")}
             tuples["schedule"] = tuple((row, tuple(weights)) for row, weights in fields.get("schedule", ()))
             tuples["earlier"] = tuple(map(tuple, fields.get("earlier", ())))
             tuples["editions"] = tuple(
