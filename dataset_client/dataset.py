@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Self
 
 import grpc
@@ -30,6 +30,7 @@ from dataset_core.net.security import TLS
 from dataset_core.order import positions
 from dataset_core.order.outline import Outline
 from dataset_core.pipeline.hints import NO_INDEX
+from dataset_core.plan.own_modules import PyModule
 from dataset_core.plan.plan import Plan
 from dataset_core.plan.shipping import pack
 from dataset_core.protos import service_pb2 as pb
@@ -42,6 +43,8 @@ class Unregistered:
     """In place of an id: a plan that the dataset registers for its own use."""
 
     plan: Plan
+    py_modules: Iterable[PyModule] | None = None
+    env: Mapping[str, str] | None = field(default=None, repr=False)
 
 
 def id_text(dataset_id: str | bytes | int) -> str:
@@ -107,7 +110,7 @@ class DataServiceDataset:
         self._job_name = job_name or ""
         self._packed: pb.Dataset | None = None
         if isinstance(dataset_id, Unregistered):
-            self._plan, self._packed = dataset_id.plan, pack(dataset_id.plan)
+            self._plan, self._packed = dataset_id.plan, pack(dataset_id.plan, dataset_id.py_modules, dataset_id.env)
             self._packed.opening.CopyFrom(
                 opening_of(Outline.from_json(self._packed.outline), self._options, self._job_name)
             )

@@ -24,13 +24,17 @@ def distribute(
     pipeline: Pipeline,
     service: Service = None,
     processing_mode: str | ShardingPolicy = "distributed_epoch",
+    *,
+    py_modules: Iterable[PyModule] | None = None,
+    env: Mapping[str, str] | None = None,
     **options: Any,
 ) -> DataServiceDataset:
     """Runs the pipeline on the service. `options` are those of DataServiceDataset.
 
-    Without `service` it uses DATASET_SERVICE_ADDRESS, or else a local cluster.
+    Without `service` it uses DATASET_SERVICE_ADDRESS, or else a local cluster. `py_modules` travel whole with the
+    pipeline, and `env` is set in the processes that run it.
     """
-    return _dataset(Unregistered(_plan_of(pipeline)), processing_mode, service, options)
+    return _dataset(Unregistered(_plan_of(pipeline), py_modules, env), processing_mode, service, options)
 
 
 def from_dataset_id(
