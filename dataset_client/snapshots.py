@@ -11,12 +11,12 @@ from typing import Any
 from dataset_client.dataset import DataServiceDataset
 from dataset_client.registration import Service, distribute
 from dataset_core import checks
-from dataset_core.code_digest import code_digest
 from dataset_core.compute import released
 from dataset_core.errors import CheckpointError, ConflictError, DataServiceError
 from dataset_core.pipeline.building import Pipeline
 from dataset_core.plan.levels import outline_of
 from dataset_core.plan.plan import Plan, Written
+from dataset_core.plan.shipping import code_of
 from dataset_core.snapshots import formats
 from dataset_core.snapshots.folder import Folder, Manifest, Part
 from dataset_core.snapshots.source import SnapshotSource
@@ -110,7 +110,7 @@ def _as_one_stream(plan: Plan) -> Written:
 
 
 def _steps(structure: str, stages: Sequence[Stage]) -> dict[str, Any]:
-    return {"pipeline": structure, "code": [f"{stage.label} {code_digest(stage)}" for stage in stages if stage.code]}
+    return {"pipeline": structure, "code": code_of(stages)}
 
 
 def _is_made_alike(folder: Folder, found: Manifest | None, new: dict[str, Any], overwrite: bool) -> bool:
