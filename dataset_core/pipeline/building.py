@@ -9,10 +9,11 @@ from typing import Any, NoReturn, TypeAlias, cast
 import pyarrow as pa
 
 from dataset_core import checks
+from dataset_core.checkpoints.changes import Policy
 from dataset_core.compute import local
 from dataset_core.compute.batches import BATCH_FORMATS, Batch
 from dataset_core.order.outline import Batching
-from dataset_core.pipeline import showing
+from dataset_core.pipeline import showing, tracing
 from dataset_core.pipeline.hints import NO_INDEX
 from dataset_core.plan.levels import outline_of
 from dataset_core.plan.plan import Plan, Written
@@ -56,6 +57,10 @@ class Pipeline:
         if not names:
             raise ValueError("select needs at least one column")
         return self._then(Select(names))
+
+    def with_origin(self) -> "Pipeline":
+        """Adds `_file`, each row's file, and `_row`, its number there from 0. Order and checkpoints stay the same."""
+        return self._with(root=tracing.with_origin(self.plan.root))
 
     def fill_null(self, value: Any) -> "Pipeline":
         """Puts `value` in each null, at any depth, whose type can hold it. `{column: value}` fills those columns."""
@@ -263,10 +268,20 @@ class Pipeline:
         rows = showing.first_rows(self.iterate(batch_format="arrow"), checks.integer("n", n))
         return (showing.schema_of(self.plan) or pa.schema([])).empty_table() if rows is None else rows
 
-    def iterate(self, *, epoch: int = 0, batch_format: str = "numpy") -> Generator[Batch, None, None]:
-        """Runs in this process, giving the batches that the service gives in that epoch."""
+    def iterate(
+        self,
+        *,
+        epoch: int = 0,
+        batch_format: str = "numpy",
+        state: Mapping[str, Any] | None = None,
+        changed: Policy = None,
+    ) -> Generator[Batch, None, None]:
+        """Runs in this process, giving the batches that the service gives in that epoch, or after that checkpoint."""
+        if state is not None and epoch:
+            raise ValueError(f"iterate takes either epoch or state, which has its own; got epoch={epoch} as well")
+        start = None if state is None else tracing.start_at(self.plan, state, changed)
         checks.choice("batch_format", batch_format, BATCH_FORMATS)
-        return local.iterate(self.plan, checks.integer("epoch", epoch), batch_format)
+        return local.iterate(self.plan, checks.integer("epoch", epoch), batch_format, start)
 
     def __iter__(self) -> Iterator[Batch]:
         return self.iterate()
