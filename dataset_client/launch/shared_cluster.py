@@ -10,7 +10,6 @@ import json
 import os
 import socket
 import tempfile
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -30,15 +29,8 @@ _lifelines: list[int] = []
 
 class _SharedCluster(LocalCluster):
     def hand_over(self) -> list[int]:
-        """Returns the descriptors that keep the servers alive. From now on nothing else does, or stops them."""
-        lifelines = []
-        while self._processes:
-            process = self._processes.pop()
-            assert process.stdin is not None
-            lifelines.append(os.dup(process.stdin.fileno()))
-            # Closes this process's own pipes, and reaps the server.
-            threading.Thread(target=process.communicate, name="dataset-service-reaper", daemon=True).start()
-        return lifelines
+        """Copies of the descriptors that keep the servers alive. One that is started again ends with rank 0."""
+        return [os.dup(process.stdin.fileno()) for process in self._processes if process.stdin]
 
 
 def share_local_cluster(rank: int, all_gather: AllGather) -> str:
