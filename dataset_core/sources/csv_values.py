@@ -41,7 +41,8 @@ class Notation:
             file = next(file for file, sample in samples.items() if commas[0] in sample)
             raise SchemaError(
                 f"column {name!r} of {file} holds numbers such as {commas[0].as_py()!r}. Pass decimal=',' or "
-                f"thousands=',' (or another mark) to say how they are written, or schema={{{name!r}: pa.string()}} for text."
+                f"thousands=',' (or another mark) to say how they are written, or "
+                f"schema={{{name!r}: pa.string()}} for text."
             )
         return pa.string()
 
