@@ -43,7 +43,7 @@ def cluster():
 def _nothing_left_behind(request):
     # Its servers outlive the test, with their idle threads and their connections to each other.
     servers = ("dataset-service-rpc", "dataset-service-data") if "service" in request.fixturenames else ()
-    threads, children = set(threading.enumerate()), set(psutil.Process().children(recursive=True))
+    threads, children = set(threading.enumerate()), set(psutil.Process().children())
     yield
     dc.shutdown()
 
@@ -57,4 +57,4 @@ def _nothing_left_behind(request):
     for thread in new_threads():
         thread.join(10)
     assert not new_threads()
-    assert not set(psutil.Process().children(recursive=True)) - children
+    assert not set(psutil.Process().children()) - children

@@ -9,7 +9,7 @@ import functools
 import logging
 import threading
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -25,9 +25,6 @@ from worker.store import Store, Stored
 
 #: How long cancelled work may run on. Killing an executor loses what its functions have loaded.
 ABORT_SECONDS = 1.0
-#: It doubles, so often at most, for an executor that is killed before it has finished anything. Else one that takes
-#: long to load would lose every race to those that have loaded, and never get there.
-MOST_DOUBLINGS = 6
 
 _log = logging.getLogger("dataset_service.worker")
 
@@ -36,7 +33,6 @@ _log = logging.getLogger("dataset_service.worker")
 class _Dataset:
     record: bytes  # without its plan
     hosts: Hosts | DataServiceError
-    cold_kills: Counter["_Lane"] = field(default_factory=Counter)
     forgotten: bool = False
 
 
@@ -45,7 +41,6 @@ class _Executor:
     dataset: _Dataset
     host: Host
     record: bytes = b""  # that it has had
-    warm: bool = False  # it has finished a block
     used: float = 0.0
 
 
@@ -57,7 +52,7 @@ class _Lane:
     running: int | None = None
     current: _Executor | None = None
     dropped: bool = False
-    aborted_at: float | None = None
+    abort_at: float | None = None
     written: Stored | None = None
 
 
@@ -120,12 +115,8 @@ class Pool:
         """Call it a few times a second."""
         with self._lock:
             for lane in self._lanes:
-                if (executor := lane.current) and lane.aborted_at is not None:
-                    alone = all(dataset is executor.dataset for _, dataset in lane.queue)
-                    doublings = executor.dataset.cold_kills[lane] if alone and not executor.warm else 0
-                    if time.monotonic() > lane.aborted_at + ABORT_SECONDS * 2 ** min(doublings, MOST_DOUBLINGS):
-                        executor.dataset.cold_kills[lane], lane.aborted_at = 0 if executor.warm else doublings + 1, None
-                        executor.host.interrupt()
+                if lane.current and lane.abort_at is not None and time.monotonic() > lane.abort_at:
+                    lane.current.host.interrupt()
             if self._templates and not self._closed:
                 self._templates.keep_up()
 
@@ -171,8 +162,8 @@ class Pool:
                 lane.queue.remove(item)
                 self._report(pb.Report(ticket=item[0].ticket, cancelled=True), True)
             lane.dropped |= lane.running in tickets
-            if lane.running in abort and lane.aborted_at is None:
-                lane.aborted_at = time.monotonic()
+            if lane.running in abort and lane.abort_at is None:
+                lane.abort_at = time.monotonic() + ABORT_SECONDS
         self._store.drop(tickets)
 
     def _feed(self, lane: _Lane) -> None:
@@ -224,7 +215,6 @@ class Pool:
         finally:
             with self._lock:
                 lane.current, executor.used = None, time.monotonic()
-                executor.warm |= report is not None and report.HasField("outcome")
                 if report is None or executor.host.spent or dataset.forgotten:
                     lane.executors.pop(dataset).host.close()
 
@@ -254,6 +244,6 @@ class Pool:
                 self._store.publish(task.ticket, written)
             else:
                 self._store.release([written])
-            lane.running = lane.aborted_at = None
+            lane.running = lane.abort_at = None
             report.ticket = task.ticket
             self._report(report, not lane.queue)

@@ -83,7 +83,8 @@ class WorkerServer:
         with shortage("the worker", "start"), contextlib.ExitStack() as stack:
             store = self._store = stack.enter_context(contextlib.closing(Store(budget)))
             if store.budget < budget:
-                _log.warning("`%s` allows a store of %d bytes, not %d", store.limit, store.budget, budget)
+                level = logging.INFO if store_bytes is None else logging.WARNING
+                _log.log(level, "`%s` allows a store of %d bytes, not %d", store.limit, store.budget, budget)
                 info.store_bytes = store.budget
             server = self._server = rpc.Server(host, port, credentials, plaintext)
             if info.grpc:

@@ -65,3 +65,13 @@ def closure(held):
 def test_a_pickling_error_names_the_object_and_its_module(function, holder):
     with pytest.raises(dc.ShippingError, match=f"map.*lock is held by {holder} in the module '{__name__}'"):
         shipping.pack(dc.range(1).map(function).plan)
+
+
+def test_a_worker_whose_numpy_cannot_load_the_plan_says_so(monkeypatch):
+    table = np.arange(3)
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "__version__", "9.0.0")
+        packed = shipping.pack(dc.range(1).map(lambda row: {"x": table}).plan)
+    packed.plan = packed.plan.replace(b"core.numeric", b"gone.numeric")
+    with pytest.raises(dc.ShippingError, match=rf"worker's NumPy {np.__version__} is incompatible.*NumPy 9\.0\.0"):
+        rows_of(packed)
