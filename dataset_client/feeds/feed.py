@@ -12,6 +12,7 @@ from dataset_client.feeds.read_ahead import ReadAhead
 from dataset_client.iterator import close_with, refuse_fork
 from dataset_client.registration import distribute
 from dataset_core import checks
+from dataset_core.checkpoints.changes import Policy
 from dataset_core.errors import CheckpointError, DataServiceError
 from dataset_core.pipeline.building import Pipeline
 from dataset_core.seeds import derive
@@ -78,11 +79,16 @@ class Feed(Generic[T]):
             raise CheckpointError(*self._position.args)
         return self._position() if self._position else self.dataset.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], changed: Policy = None) -> None:
         """Makes the next iterator continue from that position, which any number of consumers may have saved."""
-        self.dataset.load_state_dict(state)
+        self.dataset.load_state_dict(state, changed)
         self._stop("load_state_dict() was called")
         self._position = None
+
+    def skip(self, batches: int) -> None:
+        """Makes the next iterator begin this many batches after the last that the trainer took."""
+        self.load_state_dict(self.state_dict())
+        self.dataset.skip(batches)
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iterator read this epoch from its start, unless a loaded state lies within it."""

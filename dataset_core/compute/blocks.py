@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dataset_core import limits
 from dataset_core.arrays import picks
 from dataset_core.arrays.types import fixed_shape
-from dataset_core.compute import released
+from dataset_core.compute import origins, released
 from dataset_core.compute.batches import with_valid
 from dataset_core.compute.chain import Chain, Passage
 from dataset_core.compute.describe import Prepared, check_row_size, common_schema
@@ -95,9 +95,10 @@ class Computer:
         for node in self._nodes:
             if node.op == "scan":
                 schema, number = prepared.read[node.count or 0], node.count or 0
-                self._scans[node.number] = Scan(
-                    node, stream.spans(node), plan.sources[number], prepared.splits[number], schema, self._skips
-                )
+                source, splits = plan.sources[number], prepared.splits[number]
+                adding = origins.Origins(source, splits, schema, prepared.starts[number]) if node.origin else None
+                self._scans[node.number] = Scan(node, stream.spans(node), source, splits, schema, self._skips, adding)
+                schema = origins.added_to(schema) if adding else schema
             else:
                 schema = common_schema([self._schemas[each.number][-1] for each in node.inputs])
                 schema = with_valid(schema) if node.op == "steps" and len(schema) else schema
@@ -144,8 +145,8 @@ class Computer:
             return [self._scans[node.number].shuffle_seed(block)] * len(stages)
         # Only functions are counted, so that a `select` before one leaves its draws as they are.
         below = node.inputs[0]
-        codes = [bool(self._stages[number].code) for each in (*below.walk(), node) for number in each.stages]
-        seeds = [each.seed for each in below.walk() if each.op in ("scan", "shuffle")]
+        codes = [bool(self._stages[number].code) for each in (*below.lineage(), node) for number in each.stages]
+        seeds = [each.seed for each in below.lineage() if each.op in ("scan", "shuffle")]
         first = len(codes) - len(stages)
         return [derive(seeds, sum(codes[: first + i]), node.salt, block.copy, block.lap) for i in range(len(stages))]
 

@@ -14,6 +14,7 @@ from dataset_core.arrays import picks, surprises
 from dataset_core.arrays.types import is_settled
 from dataset_core.compute.bundles import source_of
 from dataset_core.compute.chain import Chain, Passage
+from dataset_core.compute.origins import bytes_without
 from dataset_core.compute.reading import SplitReader, no_rows, take_rows
 from dataset_core.compute.sizes import Measures
 from dataset_core.errors import SchemaError, SourceError
@@ -130,10 +131,10 @@ class Trial:
         for place, stage in enumerate(self._stages, 1):  # what `pack` keeps is not to change the order
             if isinstance(stage, Pack):
                 filled[place:] = [each.drop_columns({*stage.keep} & {*each.column_names}) for each in filled[place:]]
-        found = Measures(filled[-1].nbytes / len(filled[-1]), filled[0].nbytes / len(filled[0]))
+        found = Measures(bytes_without(filled[-1]) / len(filled[-1]), bytes_without(filled[0]) / len(filled[0]))
         for stage, before, after in zip(self._stages, filled, filled[1:], strict=False):
             found.expansion *= stage.expansion(before, after) or 1
-            found.work_bytes = max(found.work_bytes, found.expansion * after.nbytes / len(after))
+            found.work_bytes = max(found.work_bytes, found.expansion * bytes_without(after) / len(after))
             found.fewest_rows = max(found.fewest_rows, stage.fewest_outputs / found.expansion)
         found.seconds = self._seconds
         if any(isinstance(stage, MapBatches) and not stage.batch_size for stage in self._stages):

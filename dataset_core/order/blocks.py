@@ -134,7 +134,7 @@ def count_parts(split_rows: int, block_rows: int) -> int:
 class Span(NamedTuple):
     """The rows that a scan reads of one split, or of a bundle of them."""
 
-    splits: range
+    splits: Sequence[int]
     start: int
     rows: int
     block_rows: int

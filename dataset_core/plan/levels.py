@@ -38,13 +38,18 @@ def in_steps(node: Node) -> Node:
     return node if node.counts == "steps" else Node("steps", inputs=(node,), counts="steps")
 
 
-def salted(node: Node, *, inside: bool = False) -> Node:
-    """Gives each input of `mix` and `concat` draws of its own, unless they could change the rows that it takes."""
+def salted(node: Node, first: int = 0, *, inside: bool = False) -> Node:
+    """Gives each input of `mix` and `concat` draws of its own, unless they could change the rows that it takes.
+
+    They follow from the number of its first source, or from its name, as other inputs may then come and go.
+    """
     if node.op in ("take", "skip") and inside:
         return node
     inside |= node.op in ("mix", "concat")
-    salt = next(node.walk()).count or 0 if inside else 0
-    return replace(node, inputs=tuple(salted(each, inside=inside) for each in node.inputs), salt=salt)
+    sources = (sum(each.op == "scan" or bool(each.names) for each in inner.lineage()) for inner in node.inputs)
+    firsts = [derive(first, name) for name in node.names] or itertools.accumulate(sources, initial=first)
+    inputs = tuple(salted(each, its, inside=inside) for each, its in zip(node.inputs, firsts, strict=False))
+    return replace(node, inputs=inputs, salt=first if inside else 0)
 
 
 def narrowed(scan: Node, op: str, count: int) -> Node:
@@ -62,7 +67,8 @@ class _Sorter:
         inputs = tuple(map(self.node, written.inputs))
         if source := written.source:
             indexed, number = isinstance(source, IndexedSource), next(self._source_numbers)
-            return Node("scan", number, indexed=indexed, stored=not indexed, keeps_count=source.counted)
+            scan = Node("scan", number, indexed=indexed, stored=not indexed, keeps_count=source.counted)
+            return replace(scan, origin=written.origin)
         below = inputs[0]
         if written.stage:
             stage, number = written.stage, next(self._stage_numbers)
@@ -74,8 +80,9 @@ class _Sorter:
         if written.op == "buckets" and any(isinstance(stage, Bucket) and stage.by_tokens for stage in self._stages):
             return Node("buckets", written.count, inputs, keeps_count=False)
         # Counted from below, so that a later stage changes no pass.
-        repeats = sum(node.op == "repeat" for node in below.walk()) if written.op == "repeat" else 0
+        repeats = sum(node.op == "repeat" for node in below.lineage()) if written.op == "repeat" else 0
         rule = {"weights": written.weights, "until": written.until, "seed": repeats}
+        rule |= {"names": written.names, "schedule": written.schedule}
         return Node(written.op, written.count, inputs, counts=below.counts, wrapped=below.wrapped, **rule)  # type: ignore[arg-type]
 
     def _is_plain(self, node: Node) -> bool:

@@ -61,6 +61,7 @@ class MappedArrowSource(Source):
             [split for _, splits in surveys.values() for split in splits],
             self.paths.identify(found),
             contents=self.paths.contents(found),
+            files=found,
         )
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:

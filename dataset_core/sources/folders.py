@@ -1,7 +1,7 @@
 """Whole files as rows, with labels from the names of their folders."""
 
 import posixpath
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import NamedTuple
 
@@ -58,7 +58,9 @@ class FolderSource(IndexedSource):
         split = Split(len(found), locator=(table, sizes, versions, found[0].lister), size=int(sizes.sum()))
         # A file is one row, so rewriting it moves no other. Only those that the fingerprint opens are looked into.
         contents = self.paths.contents(files.spread([file for file in found if file.size]), MIB)
-        return Listing(schema, [split], self.paths.identify(found, labels), contents=contents)
+        stamps = table["label"].cast(pa.string()).to_pylist() if self.labels else ()  # a new class may move them
+        listing = Listing(schema, [split], self.paths.identify(found, labels), contents=contents)
+        return replace(listing, files=found, stamps=stamps, file_rows=[1] * len(found))
 
     def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> pa.RecordBatch:
         table, sizes, versions, lister = split.locator

@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -51,7 +51,13 @@ class NumpySource(IndexedSource):
         contents = derive([paths.contents(found[name]) for name, paths in self.columns.items()])
         size = sum(each.file.size - each.offset for parts in stored.values() for each in parts)
         split = Split(max(lengths.values()), locator=stored, size=size)
-        return Listing(_batch(one_row).schema, [split], f"{fingerprint:016x}", contents=f"{contents:016x}")
+        listing = Listing(_batch(one_row).schema, [split], f"{fingerprint:016x}", contents=f"{contents:016x}")
+        first, *others = stored.values()  # a row is counted in the first column's files
+        stamps = [str([each.file.size for each in paired]) for paired in zip(first, *others, strict=False)]
+        if any([each.shape[0] for each in parts] != [each.shape[0] for each in first] for parts in others):
+            stamps = [listing.fingerprint] * len(first)  # an added file could pair the rows otherwise
+        rows = [each.shape[0] for each in first]
+        return replace(listing, files=[each.file for each in first], stamps=stamps, file_rows=rows)
 
     def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> pa.RecordBatch:
         return _batch({name: _rows(paths, split.locator[name], rows) for name, paths in self.columns.items()})

@@ -98,6 +98,8 @@ class ParquetSource(Source):
             # A reader holds a page, a dictionary and a read buffer for each column.
             reader_bytes=min(2 * largest, len(schema) * 2 * MIB),
             contents=self.paths.contents(kept, PROBED_BYTES),
+            files=kept,
+            stamps=[summary.version for summary in summaries],
         )
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:

@@ -153,7 +153,8 @@ class StreamSource(Source):
         fingerprint = self.paths.identify(found, sum(split.rows for split in splits), self.options())
         largest = max(file.size * (8 if self._codec(file) else 1) for file in filled)
         schema, held = self.learn(batches), 3 * min(largest, CHUNK_BYTES)
-        return Listing(schema, splits, fingerprint, reader_bytes=held, contents=self.paths.contents(found))
+        contents, stamps = self.paths.contents(found), [repr(self.options())] * len(found)
+        return Listing(schema, splits, fingerprint, held, contents, found, stamps, density=density)
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
         file, stop = split.locator

@@ -74,7 +74,7 @@ def _rows(stream: Stream, block: BlockId, skip: int, count: int | None) -> str:
     node = stream.outline.nodes[block.node]
     scan, spans = stream.scans[node.count or 0], stream.spans(node)
     span, rows = spans.spans[block.split], spans.rows_of(block)
-    split, name, first = span.splits.start, node.labels[0] if node.labels else "the source", 0
+    split, name, first = span.splits[0], node.labels[0] if node.labels else "the source", 0
     if scan.files:
         file, last = scan.split_files[split], scan.split_files[span.splits[-1]]
         name = scan.files[file] + (f" on to {scan.files[last]}" if last != file else "")
