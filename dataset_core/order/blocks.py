@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from dataset_core.limits import MIB
 from dataset_core.order.outline import Node
+from dataset_core.order.shards import own_spans
 from dataset_core.protos import service_pb2 as pb
 
 State = dict[str, Any]
@@ -155,6 +156,8 @@ class Spans:
             if stop > start:
                 self.spans.append(Span(range(at, min(at + size, len(split_rows))), start, stop - start, block_rows))
             offset += rows
+        if node.shards:
+            self.spans = own_spans(self.spans, node, info)
         self.rows = sum(span.rows for span in self.spans)
         # A remainder that could not be foreseen is a block of its own.
         self.parts = [
