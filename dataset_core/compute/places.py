@@ -41,7 +41,7 @@ class Places:
             return scan.split(block.id).label, f"one of {scan.place(block.id)}"
         for _ in (stage for stage in stages if isinstance(stage, Shuffle)):
             row = int(permutation(block.outcome.rows, scan.shuffle_seed(block.id))[row])
-        if self._nodes[block.id.node].sizes.sequential:
+        if self._nodes[block.id.node].sizes.sequential and self._nodes[block.id.node].stored:
             return scan.trace(block.id, block.outcome.first_row + row)
         return scan.trace(block.id, int(scan.numbers(block.id, range(row, row + 1))[0]))
 
