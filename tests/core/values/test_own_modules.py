@@ -17,12 +17,12 @@ from worker import WorkerServer
 
 @pytest.fixture(scope="module")
 def remote():
-    with DispatchServer() as dispatcher, WorkerServer(dispatcher.target, processes=1):
+    with DispatchServer() as dispatcher, WorkerServer(dispatcher.target, processes=1, search_path=()):
         yield dispatcher.target
 
 
 @pytest.fixture
-def project(tmp_path, monkeypatch, remote):
+def project(tmp_path, monkeypatch):
     """Writes files, which only this process has on its path."""
     folder, before = tmp_path / "project", set(sys.modules)
 
@@ -164,7 +164,9 @@ def test_a_library_under_a_target_folder_travels_only_if_it_is_named(project, re
         value_of(lib.f, remote, py_modules=["no_such"])
 
 
-def test_env_is_set_before_any_import_and_never_shown(project, remote, capfd):
+def test_env_is_set_before_any_import_and_never_shown(project, cluster, capfd):
+    cluster.worker(1, search_path=())
+    remote = cluster.target
     secret = "hunter2/\\x"
     project(
         ops="""
@@ -190,7 +192,7 @@ def test_env_is_set_before_any_import_and_never_shown(project, remote, capfd):
         with pytest.raises((TypeError, ValueError), match="env") as raised:
             value_of(ops.f, remote, env=bad)
         shown.append(raised.value)
-    assert "hunter2" not in repr(shown)
+    assert "hunter2" not in repr(shown) and "using <$KEY>" in repr(shown)
 
 
 def test_a_worker_without_processes_lends_its_own(cluster, tmp_path):
