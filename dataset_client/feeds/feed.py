@@ -59,6 +59,7 @@ class Feed(Generic[T]):
         self.dataset, self._convert, self._owned = dataset, convert, owned
         self._prefetch = checks.integer("prefetch", prefetch)
         self._reader: ReadAhead[tuple[T, _Position]] | None = None
+        self._skipping: object = None  # a reader that `skip` has stopped, and whose iterator is to go on
         self._position: _Position | None = None  # None while the dataset's own is right
         self._unconfirmed: deque[_Position] | None = None
         self._pid = os.getpid()
@@ -86,9 +87,12 @@ class Feed(Generic[T]):
         self._position = None
 
     def skip(self, batches: int) -> None:
-        """Makes the next iterator begin this many batches after the last that the trainer took."""
+        """Passes over the batches that follow the trainer's last, in the iterator under way or else in the next."""
+        checks.integer("batches", batches)
+        reader = self._reader or self._skipping
         self.load_state_dict(self.state_dict())
         self.dataset.skip(batches)
+        self._skipping = reader
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iterator read this epoch from its start, unless a loaded state lies within it."""
@@ -120,11 +124,15 @@ class Feed(Generic[T]):
     def _stop(self, reason: str) -> None:
         if self._reader:
             self._reader.close(DataServiceError(f"this iterator has ended, because {reason}. Start another."))
-        self._reader = None
+        self._reader = self._skipping = None
         if self._unconfirmed:
             self._unconfirmed.clear()
 
     def _epoch(self) -> Generator[T, None, None]:
+        while (yield from self._until_skip()):
+            pass
+
+    def _until_skip(self) -> Generator[T, None, bool]:
         self._stop("a later one was started")
         self._position = self._position or _position_of(self.dataset)
         with iter(self.dataset) as batches:
@@ -139,10 +147,13 @@ class Feed(Generic[T]):
                     else:
                         self._unconfirmed.append(position)
                     yield batch
+                    if self._skipping is reader:
+                        return True
             finally:
                 reader.close(StopIteration())
         if self._unconfirmed is None:
             self._position = _position_of(self.dataset)
+        return False
 
 
 class FeedIterator(Generic[T]):
