@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,16 +20,9 @@ from dataset_core.seeds import derive
 from dataset_core.sources import files
 from dataset_core.sources.base import IndexedSource, Listing, Split
 from dataset_core.sources.files import File, FileSet
+from dataset_core.sources.stacks import Stack, Stored
 
 HEADER_BYTES = MIB
-
-
-class _Stored(NamedTuple):
-    file: File
-    shape: tuple[int, ...]
-    fortran: bool
-    dtype: np.dtype[Any]
-    offset: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +43,7 @@ class NumpySource(IndexedSource):
         fingerprint = derive([paths.identify(found[name]) for name, paths in self.columns.items()])
         contents = derive([paths.contents(found[name]) for name, paths in self.columns.items()])
         size = sum(each.file.size - each.offset for parts in stored.values() for each in parts)
-        split = Split(max(lengths.values()), locator=stored, size=size)
+        split = Split(max(lengths.values()), locator={name: Stack(parts) for name, parts in stored.items()}, size=size)
         listing = Listing(_batch(one_row).schema, [split], f"{fingerprint:016x}", contents=f"{contents:016x}")
         first, *others = stored.values()  # a row is counted in the first column's files
         stamps = [str([each.file.size for each in paired]) for paired in zip(first, *others, strict=False)]
@@ -60,14 +53,14 @@ class NumpySource(IndexedSource):
         return replace(listing, files=[each.file for each in first], stamps=stamps, file_rows=rows)
 
     def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> pa.RecordBatch:
-        return _batch({name: _rows(paths, split.locator[name], rows) for name, paths in self.columns.items()})
+        return _batch({name: split.locator[name].take(paths, rows) for name, paths in self.columns.items()})
 
     def _search(self) -> dict[str, list[list[File]]]:
         """For each column, the files of each of its patterns."""
         is_data = files.data_files(".npy")
         return {name: [found.files for found in paths.search(is_data)] for name, paths in self.columns.items()}
 
-    def _arrange(self, groups: dict[str, list[list[File]]]) -> tuple[dict[str, list[File]], dict[str, list[_Stored]]]:
+    def _arrange(self, groups: dict[str, list[list[File]]]) -> tuple[dict[str, list[File]], dict[str, list[Stored]]]:
         """Each column's files, and those of them that have rows, in the order that pairs the columns' rows.
 
         That is by the numbers in their names. Where the order of the names pairs them no differently it stands, as
@@ -103,9 +96,9 @@ def _batch(arrays: dict[str, NDArray[Any]]) -> pa.RecordBatch:
     return make_batch({name: to_arrow(np.ascontiguousarray(values), name) for name, values in columns})
 
 
-def _survey(paths: FileSet, found: list[File]) -> list[_Stored]:
+def _survey(paths: FileSet, found: list[File]) -> list[Stored]:
     filled = [file for file in found if file.size] or found
-    parts = files.inspect_each(filled, lambda file: _header(paths, file), paths.is_local(found[0].name))
+    parts = files.inspect_each(filled, lambda file: stored_in(paths, file), paths.is_local(found[0].name))
     parts = [each for each in parts if each.shape[0]] or parts[:1]
     for first, other in itertools.pairwise(parts):
         text = first.dtype.kind == other.dtype.kind in "SU"
@@ -117,10 +110,10 @@ def _survey(paths: FileSet, found: list[File]) -> list[_Stored]:
     return parts
 
 
-def _header(paths: FileSet, file: File) -> _Stored:
+def stored_in(paths: FileSet, file: File) -> Stored:
     with paths.open(file) as handle:
         try:
-            stored = _Stored(file, *_read_header(handle), handle.tell())
+            stored = Stored(file, *_read_header(handle), handle.tell())
         except ValueError as error:
             raise SourceError(f"{file} is not a .npy file ({error}). If it is .npz, unzip it first.") from error
     if stored.dtype.hasobject or not stored.shape:
@@ -146,44 +139,3 @@ def _read_header(handle: pa.NativeFile) -> tuple[tuple[int, ...], bool, np.dtype
     if version == (3, 0):
         header = header.decode().encode("ascii", "backslashreplace")
     return npy.read_array_header_2_0(io.BytesIO(len(header).to_bytes(4, "little") + header), len(header))
-
-
-def _rows(paths: FileSet, parts: list[_Stored], rows: range | NDArray[np.int64]) -> NDArray[Any]:
-    starts = np.cumsum([0, *(each.shape[0] for each in parts)])
-    if isinstance(rows, range):
-        first, last = np.searchsorted(starts, [rows.start, rows.stop - 1], side="right") - 1
-        spans = ((i, max(0, rows.start - starts[i]), rows.stop - starts[i]) for i in range(first, last + 1))
-        pieces = [_fetch(paths, parts[i], range(parts[i].shape[0])[start:stop]) for i, start, stop in spans]
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-    owners = np.searchsorted(starts, rows, side="right") - 1
-    if (owners == owners[0]).all():
-        return _fetch(paths, parts[owners[0]], rows - starts[owners[0]])
-    widest = max((each.dtype for each in parts), key=lambda dtype: dtype.itemsize)
-    result = np.empty((len(rows), *parts[0].shape[1:]), widest)
-    for owner in np.unique(owners):
-        own = np.flatnonzero(owners == owner)
-        result[own] = _fetch(paths, parts[owner], rows[own] - starts[owner])
-    return result
-
-
-def _fetch(paths: FileSet, stored: _Stored, rows: range | NDArray[np.int64]) -> NDArray[Any]:
-    """A range of a local file is a read-only view of it."""
-    with paths.reader(stored.file) as reader:
-        if reader.store.local:
-            reader.check()
-            with pa.memory_map(reader.path) as file:
-                content = file.read_buffer()
-            order: Literal["F", "C"] = "F" if stored.fortran else "C"
-            mapped = np.ndarray(stored.shape, stored.dtype, content, stored.offset, order=order)
-            if isinstance(rows, range):
-                result = mapped[rows.start : rows.stop]
-            else:
-                result = mapped[rows] if stored.fortran else mapped.take(rows, axis=0)
-        else:
-            size = math.prod(stored.shape[1:]) * stored.dtype.itemsize
-            wanted, places = np.unique(rows, return_inverse=True)
-            runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
-            data = b"".join(reader.gather([(stored.offset + int(run[0]) * size, len(run) * size) for run in runs]))
-            result = np.frombuffer(data, stored.dtype).reshape(len(wanted), *stored.shape[1:])[places]
-        reader.check()
-        return result

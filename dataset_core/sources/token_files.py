@@ -68,7 +68,7 @@ def _is_text(start: bytes) -> bool:
 
 def _by_header(paths: FileSet, file: File, start: bytes) -> Layout | None:
     if start.startswith(np.lib.format.MAGIC_PREFIX):
-        stored = npy._header(paths, file)
+        stored = npy.stored_in(paths, file)
         if len(stored.shape) > 1 or stored.dtype.kind not in "iu":
             raise SourceError(
                 f"{file} holds {stored.dtype}{list(stored.shape)}, not one axis of integers. Use read_numpy for it."
