@@ -327,7 +327,7 @@ def only_keys_of(pinned, found):
 def test_the_order_of_format_3(service, ordered, name):
     found, pinned = order.observe(name, ordered[name], service), order.pinned()[name]
     assert only_keys_of(pinned, found) == pinned
-    if "state" in pinned:  # the first states of this format had fewer keys
+    if pinned.get("state", {}).get("position"):  # the first states of this format had fewer keys
         with dc.distribute(ordered[name], service) as dataset:
             dataset.load_state_dict(pinned["state"])
             assert digests(itertools.islice(dataset, 3)) == digests(itertools.islice(ordered[name], 2, 5))
