@@ -1,6 +1,7 @@
 """Starting the service's own processes so that they import the right code and die with their parent."""
 
 import contextlib
+import ctypes
 import errno
 import os
 import subprocess
@@ -73,6 +74,12 @@ def shortage(who: str, purpose: str) -> Iterator[None]:
         if error.errno not in _SHORTAGES:
             raise
         raise LimitError(f"{who} cannot {purpose}: it has run out of {_SHORTAGES[error.errno]}") from None
+
+
+def trim_heap() -> None:
+    """Gives back what malloc keeps of freed memory, as it does of all the small pieces in which a large plan arrives."""
+    with contextlib.suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def take_stdin() -> int:

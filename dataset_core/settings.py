@@ -8,6 +8,8 @@ import os
 import signal
 import socket
 import sys
+import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,11 +17,12 @@ from typing import Any
 from dataset_core import checks
 from dataset_core.errors import DataServiceError
 from dataset_core.net.security import TLS
-from dataset_core.processes import exit_with_stdin
+from dataset_core.processes import exit_with_stdin, trim_heap
 
 PREFIX = "DATASET_SERVICE_"
 PORT = 5050  # the dispatcher's
 HTTP_PORT = 5051
+TRIM_SECONDS = 5.0
 _LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR")
 _SWITCH_VALUES = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
@@ -147,6 +150,11 @@ def run_command(parser: Parser, serve: Callable[[argparse.Namespace], None]) -> 
     def terminate(*_: object) -> None:
         raise Terminated
 
+    def keep_trim() -> None:
+        while True:
+            time.sleep(TRIM_SECONDS)
+            trim_heap()
+
     import resource  # servers do not run on Windows, but its clients import this module
 
     flags = parser.parse_args()
@@ -154,6 +162,7 @@ def run_command(parser: Parser, serve: Callable[[argparse.Namespace], None]) -> 
         resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     if flags.exit_with_stdin:
         exit_with_stdin()
+    threading.Thread(target=keep_trim, name="dataset-service-trim", daemon=True).start()
     with errors_as_one_line(parser):
         logging.basicConfig(level=flags.log_level, format=f"%(asctime)s {parser.prog} %(levelname)s %(message)s")
         signal.signal(signal.SIGTERM, terminate)

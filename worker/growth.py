@@ -1,12 +1,12 @@
 """Telling an executor that keeps growing from one that has loaded something large."""
 
 import contextlib
-import ctypes
 import mmap
 
 import pyarrow as pa
 
 from dataset_core.limits import MIB
+from dataset_core.processes import trim_heap
 
 RISE_BYTES = 64 * MIB
 MOST_RISES = 5
@@ -37,5 +37,4 @@ def private_bytes() -> int:
 def give_back() -> None:
     """What the allocators keep for the next block."""
     pa.default_memory_pool().release_unused()
-    with contextlib.suppress(AttributeError):  # only glibc has it
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
