@@ -148,7 +148,8 @@ class Changes:
             if asked.owed == math.inf or state is None:
                 raise Owed(*below.change)
             inner, stretches = eras.unwrapped(inner)
-            rest = int(asked.owed) - sum(rows for rows, _, is_unread in stretches if not is_unread)
+            # An earlier replay has fewer rows than it says if the stream ended within it.
+            rest = int(asked.owed) - sum(rows for rows, _, passed in stretches if below.node.endless and not passed)
             inner = eras.replayed(inner, stretches + [[rest, self.era, False]] * (rest > 0))
             if "took" in state and state["took"][0] < math.prod(state["shape"]):
                 state = {**state, "most": state["took"][0], "counts": None}
