@@ -1,8 +1,9 @@
 """The iterator over one epoch."""
 
 import os
+import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Self
 
 from dataset_client.fetch.prefetcher import Prefetcher
@@ -26,45 +27,70 @@ def refuse_fork(pid: int) -> None:
 
 
 class EpochIterator:
-    """Its first `next` starts the epoch. Closing it, or dropping it, cancels its work on the workers."""
+    """Its first `next` starts the epoch. Closing it, or dropping it, cancels its work on the workers.
+
+    Threads may share it. A call that is interrupted delivers nothing and loses nothing.
+    """
 
     def __init__(self, start: Callable[[], Prefetcher]) -> None:
         self._start: Callable[[], Prefetcher] | None = start  # also keeps the dataset open
         self._prefetcher: Prefetcher | None = None
-        self._batches: Iterator[Batch] = iter(())
-        self._close: Callable[[], None] = lambda: None
+        self._close: Callable[[], None] | None = None
         self._error: Exception | None = None
-        self._pid = os.getpid()
+        self._pid, self._starting = os.getpid(), threading.Lock()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
+        source, counted = self._prefetcher if self._close else None, None
         try:
-            batch = next(self._batches, None)
-            if batch is None:
-                batch = self._refill()
-        except Exception as error:
-            self._error = None if isinstance(error, StopIteration) else error
-            self.close()
+            source = source or self._begin()
+            with source.lock:
+                counted = 0
+                batch = next(source.batches, None)
+                if batch is None:
+                    batch = self._refill(source)
+                source.steps = counted = source.steps + 1
+            return batch
+        except BaseException as error:
+            if source and counted is not None:
+                with source.lock:
+                    source.steps -= 0 < counted == source.steps
+                    source.batches = iter(())  # `take` goes on from `steps`
+            if isinstance(error, Exception):
+                self._error = self._error or (None if isinstance(error, StopIteration) else error)
+                self.close()
             raise
-        self._prefetcher.steps += 1  # type: ignore[union-attr]
-        return batch
 
-    def _refill(self) -> Batch:
-        if self._start is None:
+    def _begin(self) -> Prefetcher:
+        with self._starting:
+            start = self._refuse_if_over()
+            self._prefetcher = self._prefetcher or start()
+            self._close = self._close or close_with(self, self._prefetcher.close)
+            return self._prefetcher
+
+    def _refill(self, source: Prefetcher) -> Batch:
+        self._refuse_if_over()
+        source.take()
+        return next(source.batches)
+
+    def _refuse_if_over(self) -> Callable[[], Prefetcher]:
+        if (start := self._start) is None:
             raise self._error or StopIteration
         refuse_fork(self._pid)
-        if self._prefetcher is None:
-            self._prefetcher = self._start()
-            self._close = close_with(self, self._prefetcher.close)
-        self._batches = iter(())  # frees the last chunk before the wait
-        self._batches = self._prefetcher.take() or self._batches
-        return next(self._batches)
+        return start
+
+    def start_again(self) -> None:
+        """Its next batch comes from the dataset's position, as a new iterator's would."""
+        if self._close:
+            self._close()
+        self._prefetcher = self._close = None
 
     def close(self) -> None:
-        self._close()
-        self._batches, self._start = iter(()), None
+        self._start = None
+        if self._close:
+            self._close()
 
     def __enter__(self) -> Self:
         return self

@@ -28,7 +28,8 @@ def differences(theirs: pb.Dataset, yours: pb.Dataset, *, batching: bool) -> lis
     ]
     if batching:
         pairs.append(("batching", old.batching, new.batching))
-        pairs.append(("budget of tokens", *(each.bucketing and each.bucketing.tokens for each in (old, new))))
+        tokens = [each.bucketing.tokens if each.bucketing else 0 for each in (old, new)]
+        pairs.append(("budget of tokens", tokens[0], tokens[1]))
     if structures[0] == structures[1]:
         pairs.append(("weighting", old.root.all_weights(), new.root.all_weights()))
         pairs += (("function code", *pair) for pair in itertools.zip_longest(*code))

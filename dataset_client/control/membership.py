@@ -13,7 +13,8 @@ from dataset_client.options import Options, ShardingPolicy
 from dataset_core import settings
 from dataset_core.compute.batches import BatchMaker
 from dataset_core.order.blocks import State
-from dataset_core.order.outline import Outline, Share
+from dataset_core.order.outline import Node, Outline, Share
+from dataset_core.order.shards import has_file_for_each
 from dataset_core.order.stream import Stream
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.transfer.routes import Routes
@@ -42,6 +43,7 @@ class Membership:
         outline = Outline.from_json(record.description.outline)
         self.share = Share.of(outline.batching, options.consumer_index or 0, options.num_consumers or 1)
         self.maker = BatchMaker.of(outline, self.share, options.batch_format, record.description)
+        self._shards: tuple[bool, ...] = ()
         self.stream = self.stream_of(outline)  # a checkpoint brings its own
         self._host = settings.host_id()
         self.routes = Routes(
@@ -51,7 +53,16 @@ class Membership:
         self._prefetchers: weakref.WeakSet[Prefetcher] = weakref.WeakSet()
 
     def stream_of(self, outline: Outline) -> Stream:
-        return Stream(outline, self.record.description.scans, self.share, self._options.mode == ShardingPolicy.OFF)
+        scans, mode = self.record.description.scans, self._options.mode
+
+        def own_part(node: Node) -> Node:
+            if node.op != "scan":
+                return node
+            by_file = mode != ShardingPolicy.DATA and has_file_for_each(scans[node.count or 0], len(self._shards))
+            return replace(node, shards=self._shards, by_file=by_file)
+
+        outline = outline.with_root(outline.root.changed(own_part)) if self._shards else outline
+        return Stream(outline, scans, self.share, mode == ShardingPolicy.OFF)
 
     def join_job(self) -> None:
         options, outline = self._options, self.stream.outline
@@ -61,11 +72,17 @@ class Membership:
             self._connection, self.record, opening, options.refresh_seconds, self.routes.update
         )
         session.await_state(lambda: not session.outage, Wait(options.timeout), lambda: session.outage or "")
-        self.stream = self.stream_of(replace(outline, root=Outline.from_json(session.outline).root))
         if options.target_workers == "LOCAL":
             with no_local_worker():
                 wait = Wait(self._connection.connect_timeout, "connect_timeout")
                 session.await_state(lambda: session.workers, wait, lambda: "a worker on this host")
+                session.await_state(
+                    lambda: not session.shards or any(session.shards),
+                    wait,
+                    lambda: "a worker of the roster on this host",
+                )
+        self._shards = session.shards
+        self.stream = self.stream_of(replace(outline, root=Outline.from_json(session.outline).root))
         for worker in session.workers.values():
             self.routes.protocols(worker)
         self._warn_if_cramped()

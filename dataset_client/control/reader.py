@@ -77,6 +77,9 @@ class Reader:
         self._last: Chunk | None = None  # the last with steps, of those that are fetched with all before them
         self._serial, self._row = int(self.lease is not None), reading.first_row
         self._open_lease, self._lease_steps = self._serial, 0
+        self._finished: Chunk | None = None  # the last that the trainer has had all of
+        self._recall = 0
+        self._run_dry = False  # whether its trainer has had all that it was leased
         self._turn, self._new_turn = 0, True
         self._rounds: dict[int, int] = {}
         self._chunks = 0
@@ -96,6 +99,7 @@ class Reader:
             closed=self.closed,
             lease=self.lease,
             stats=self.stats(),
+            trainer_waits=self._finished is self._last,
         )
         if self._new_turn:
             state = self._last.state_after(self._last.steps) if self._last and not self.lease else self.reading.start
@@ -124,6 +128,7 @@ class Reader:
         if update.HasField("failure"):
             self.error = from_failure(update.failure)
         self.close_confirmed |= update.closed
+        self._recall = max(self._recall, update.recall)
 
     # ---- With the fetchers
 
@@ -156,9 +161,41 @@ class Reader:
 
     def delivered(self, chunk: Chunk, steps: int) -> None:
         """Under a lease, what a consumer has not said this of goes to the others when it leaves."""
-        if self.lease:
+        if self.lease and chunk.told.serial >= self.lease.done_serial:
             self.lease.done_serial, self.lease.done_row = chunk.told.serial, chunk.told.row + steps * self.reading.step
             self._link.changed(self)
+
+    def finished_with(self, chunk: Chunk | None) -> None:
+        """Under parallel_epochs, a worker adds a copy until the trainer itself has come to the end."""
+        self._finished = chunk
+        if self.reading.stream.copies and chunk is self._last:
+            self._link.changed(self)
+
+    def is_end(self, chunk: Chunk) -> bool:
+        """Whether the epoch is over for a trainer that has come to this chunk, which has no steps.
+
+        That nothing was left to read ahead is not enough. It asks again, now for what slower consumers still hold.
+        """
+        if not (self.lease and chunk.told.ends_stream):
+            return chunk.told.ends_stream
+        self._run_dry = not (self.lease.waiting_step and chunk.told.serial == self.lease.serial)
+        return not self._run_dry
+
+    @property
+    def recalled(self) -> bool:
+        """Whether another consumer wants rows that it may hold."""
+        return self.lease is not None and self._recall >= max(self.lease.released + 1, self.lease.done_serial)
+
+    def release(self) -> None:
+        """Gives back all that it has not said is `delivered`. Those chunks must never reach the trainer."""
+        assert self.lease is not None
+        self.lease.released, self.contiguous = self.lease.serial, False
+        self._serial, self._row = self.lease.serial + 1, 0
+        self.start_over()
+        self._has_chunk()  # a thread that waits for one of them needs another answer
+
+    def is_void(self, chunk: Chunk) -> bool:
+        return chunk.void or (self.lease is not None and chunk.told.serial <= self.lease.released)
 
     def cannot_reach(self, worker: str) -> None:
         """Asks for other workers, for longer each time that this one fails."""
@@ -176,5 +213,8 @@ class Reader:
         if not self._told and self.lease and self._open_lease > self.lease.serial:
             self._lease_steps = min(max(1, 2 * self._lease_steps), self.reading.most_lease_steps)
             self.lease.serial, self.lease.rows = self.lease.serial + 1, self._lease_steps * self.reading.step
+            self.lease.waiting_step = self.reading.step * self._run_dry
+            if self._run_dry:
+                self.lease.done_serial, self.lease.done_row, self._run_dry = self.lease.serial, 0, False
             self._link.changed(self)
         return bool(self._told)

@@ -40,6 +40,7 @@ class Session:
         self._heard, self._to_send = threading.Condition(self.lock), threading.Condition(self.lock)
         self.workers: Mapping[str, pb.WorkerInfo] = {}
         self.outline = ""  # the job's
+        self.shards: tuple[bool, ...] = ()
         self.outage: str | None = connection.peer  # why there is no stream now
         self._error: DataServiceError | None = None
         self._numbers = itertools.count(1)
@@ -222,7 +223,7 @@ class Session:
     def _hear(self, update: pb.ClientUpdate) -> None:
         with self.lock:
             self._opening.job_uid = update.job_uid or self._opening.job_uid
-            self.outline = update.outline or self.outline
+            self.outline, self.shards = update.outline or self.outline, tuple(update.shards) or self.shards
             if update.HasField("workers"):
                 workers = workers_after(self.workers, update.workers)
                 if workers != self.workers:

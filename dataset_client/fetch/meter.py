@@ -37,12 +37,11 @@ class Meter:
                 self._waiting_since = math.inf
 
     def took(self, chunk: Chunk, rows: int, size: int) -> None:
-        """Call it before `place` moves to this chunk."""
+        """Call it before `place` moves to this chunk. What is left of the one before was given back."""
         with self._lock:
-            self._latest_rows, self._latest_bytes = rows, size
-            self._latest = chunk
-            self._rows += self._latest_rows
-            self._bytes += size
+            used = self.read()
+            self._rows, self._bytes = used.rows + rows, used.bytes + size
+            self._latest, self._latest_rows, self._latest_bytes = chunk, rows, size
 
     def failed(self, error: Exception) -> None:
         """The trainer is about to get this error. Once the iterator is closed, none counts."""

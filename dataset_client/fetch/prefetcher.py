@@ -1,5 +1,7 @@
 """Threads that plan and fetch one epoch's chunks ahead of the trainer, and hand them over in order."""
 
+import contextlib
+import itertools
 import logging
 import threading
 from collections import deque
@@ -7,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from dataset_client.control.reader import Chunk, Reader
 from dataset_client.control.session import Session
@@ -35,7 +38,9 @@ class _Slot:
 
     ready: bool = False
     chunk: Chunk | None = None
+    fetched: pa.RecordBatch | None = None
     batches: Iterator[Batch] | None = None
+    taken: bool = False
     ends: bool = False  # whether it has no steps, so that nothing follows unless the trainer asks
     rows: int = 0
     size: int = 0
@@ -43,7 +48,10 @@ class _Slot:
 
 
 class Prefetcher:
-    """`chunk` and `steps` say what has been delivered: the iterator counts each batch in `steps`."""
+    """`chunk` and `steps` say what has been delivered: the iterator draws on `batches`, and counts each in `steps`.
+
+    It does so under `lock`. Ctrl-C may end any of its calls, so each takes effect at once and can be repeated.
+    """
 
     def __init__(
         self,
@@ -60,6 +68,9 @@ class Prefetcher:
         self._fetcher = Fetcher(session, reader, routes, maker, at_once=cap and 1)
         self.chunk: Chunk | None = None
         self.steps = 0
+        self.lock = threading.Lock()
+        self.batches: Iterator[Batch] = iter(())
+        self._fetched: pa.RecordBatch | None = None  # the chunk's rows
         self._before: tuple[Chunk | None, int] = (None, 0)
         self._end: Chunk | None = None
         self._short = 0  # rows at the end that do not fill a step
@@ -69,51 +80,70 @@ class Prefetcher:
         reader.stats = self._meter.read
         # Having freed one large block, glibc stops returning each index array's pages to the system.
         np.empty(16 * MIB, np.uint8)
-        self._changed, self._planning = threading.Condition(), threading.Lock()
+        # Unlike a condition's, a lock's own `with` cannot be interrupted half way.
+        self._guard, self._planning = threading.RLock(), threading.Lock()
+        self._changed = threading.Condition(self._guard)
         self._slots: deque[_Slot] = deque()
         self._ahead = cap or FEWEST_AHEAD
         self._holding = False  # whether the trainer is part of the way through a chunk
         self._unconfirmed = False  # whether the dispatcher is yet to hear of the current chunk's delivery
-        self._ended = self._closed = False
-        self._threads = [
-            threading.Thread(target=self._work, name="dataset-service-fetch", daemon=True)
-            for _ in range(min(cap or MOST_AHEAD, REMOTE_THREADS if remote else THREADS))
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._closed = False
+        self._threads: list[threading.Thread] = []
+        self._unstarted = [self._work] * min(cap or MOST_AHEAD, REMOTE_THREADS if remote else THREADS)
+        self._unstarted += [self._answer_recalls] if reader.lease else []
 
-    def take(self) -> Iterator[Batch] | None:
-        """The next chunk's batches, once the last one's are all delivered. None at the end."""
+    def take(self) -> None:
+        """Fills `batches` once it is empty. It stays so at the end."""
         try:
-            return self._take()
+            while self._unstarted:
+                self._threads.append(
+                    threading.Thread(target=self._unstarted[-1], name="dataset-service-fetch", daemon=True)
+                )
+                self._threads[-1].start()
+                self._unstarted.pop()
+            if self._fetched is not None and self.chunk and self.steps < self.chunk.steps:  # it was interrupted
+                self.batches = itertools.islice(self._maker.split(self._fetched), self.steps, None)
+            elif not self.finished:
+                self.batches, self._fetched = iter(()), None  # frees the last chunk before the wait
+                self._take()
         except Exception as error:
             self._meter.failed(error)
             raise
 
-    def _take(self) -> Iterator[Batch] | None:
-        ask_again = self._unconfirmed
+    def _take(self) -> None:
         self._confirm()
-        while not (slot := self._pop()).error and slot.chunk and not slot.chunk.steps:
+        with self._session.lock:
+            self.reader.finished_with(self.chunk)
+        while not (slot := self._peek()).error and slot.chunk and not slot.chunk.steps:
             told = slot.chunk.told
             if told.HasField("failure"):
                 raise from_failure(told.failure)
-            self._end = slot.chunk if told.HasField("anchor") else self._end
-            self._short += max(0, told.stop - told.row)
-            if told.ends_stream and not ask_again:
-                self.finished = True
+            end, short = slot.chunk if told.HasField("anchor") else self._end, max(0, told.stop - told.row)
+            with self._session.lock:
+                finished = self.reader.is_end(slot.chunk)
+            self._end, self._short, self.finished, slot.taken = end, max(self._short, short), finished, True
+            if finished:
                 if dropped := self.count("dropped"):
                     _log.info("Dropped the last %d rows, which do not fill a step", dropped)
-                return None
-            # Another consumer may have handed rows back since the dispatcher said that none were left.
-            ask_again &= not told.ends_stream
-            self._go_on()
+                return
         if slot.error:
             raise slot.error
-        assert slot.chunk is not None
+        assert slot.chunk is not None and slot.batches is not None
         self._meter.took(slot.chunk, slot.rows, slot.size)
-        self._before = (self.chunk, self.steps)
-        self.chunk, self.steps, self._unconfirmed = slot.chunk, 0, self.reader.lease is not None
-        return slot.batches
+        self._before, self._unconfirmed = (
+            (self.chunk, self.steps) if self.steps else self._before,
+            self.reader.lease is not None,
+        )
+        self.chunk, self.steps, self.batches, self._fetched, slot.taken = (
+            slot.chunk,
+            0,
+            slot.batches,
+            slot.fetched,
+            True,
+        )
+        with self._guard:
+            self._holding = slot.chunk.steps > 1
+            self._discard()
 
     def position(self) -> Callable[[], State | None]:
         """Gives the state after the batch that was delivered last before this call."""
@@ -127,18 +157,19 @@ class Prefetcher:
         return tally(state, name) + self._short * (name == "dropped")
 
     def close(self) -> None:
-        with self._changed:
+        with self._guard:
             if self._closed:
                 return
             self._closed = True
             self._slots.clear()
+            self.batches, self._fetched = iter(()), None
             self._changed.notify_all()
         self._confirm()
         self._meter.stop()
         self._fetcher.interrupt()
         self._session.unfollow(self.reader)
         for thread in self._threads:
-            if thread is not threading.current_thread():
+            if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(1)
 
     def _confirm(self) -> None:
@@ -147,19 +178,34 @@ class Prefetcher:
                 self.reader.delivered(self.chunk, self.steps)
         self._unconfirmed = False
 
-    def _go_on(self) -> None:
-        with self._changed:
-            self._ended = any(slot.ends and not (slot.chunk and slot.chunk.void) for slot in self._slots)
-            self._changed.notify_all()
+    def _answer_recalls(self) -> None:
+        """Gives back its rows between two batches, whatever the trainer is busy with."""
+        with contextlib.suppress(DataServiceError):  # it is closed, or the trainer will hear of it
+            while True:
+                with self._session.lock:
+                    self._session.wait(self.reader, lambda: self.reader.recalled)
+                with self.lock, self._session.lock:
+                    if self.reader.recalled and not self._closed:
+                        self._confirm()
+                        self.batches, self._fetched = iter(()), None
+                        self.reader.release()
 
-    def _pop(self) -> _Slot:
+    def _is_spent(self, slot: _Slot) -> bool:
+        return slot.taken or (slot.ready and slot.chunk is not None and self.reader.is_void(slot.chunk))
+
+    def _discard(self) -> None:
+        """Makes room for the threads to go on."""
+        while self._slots and self._is_spent(self._slots[0]):
+            self._slots.popleft()
+        self._changed.notify_all()
+
+    def _peek(self) -> _Slot:
         def ready() -> bool:
-            while self._slots and self._slots[0].ready and (chunk := self._slots[0].chunk) and chunk.void:
-                self._slots.popleft()
-                self._go_on()
+            if self._slots and self._is_spent(self._slots[0]):
+                self._discard()
             return self._closed or (bool(self._slots) and self._slots[0].ready)
 
-        with self._changed:
+        with self._guard:
             self._holding = False
             if not ready():
                 self._changed.notify_all()
@@ -167,10 +213,7 @@ class Prefetcher:
                     self._wait(ready)
             if self._closed:
                 raise DataServiceError("the dataset was closed")
-            slot = self._slots.popleft()
-            self._holding = slot.chunk is not None and slot.chunk.steps > 1
-            self._changed.notify_all()
-            return slot
+            return self._slots[0]
 
     def _wait(self, ready: Callable[[], bool]) -> None:
         """The deadline runs only while the trainer waits, and starts again when any block is computed."""
@@ -195,13 +238,14 @@ class Prefetcher:
 
     def _work(self) -> None:
         def has_room() -> bool:
-            return self._closed or (not self._ended and len(self._slots) + self._holding < self._ahead)
+            ended = bool(self._slots) and self._slots[-1].ends
+            return self._closed or not (ended or self.finished or len(self._slots) + self._holding >= self._ahead)
 
         while True:
             slot = _Slot()
             try:
                 with self._planning:
-                    with self._changed:
+                    with self._guard:
                         self._changed.wait_for(has_room)
                         if self._closed:
                             return
@@ -213,13 +257,13 @@ class Prefetcher:
                             if not slot.chunk.steps:
                                 self.reader.fetched(slot.chunk)
                     finally:
-                        slot.ends = self._ended = not (slot.chunk and slot.chunk.steps)
+                        slot.ends = not (slot.chunk and slot.chunk.steps)
                 if slot.chunk.steps and (rows := self._fetcher.fetch(slot.chunk)) is not None:
                     slot.batches, slot.size = self._maker.split(rows), rows.get_total_buffer_size()
-                    slot.rows = self._maker.real_rows(rows)
+                    slot.fetched, slot.rows = rows, self._maker.real_rows(rows)
                     del rows
             except BaseException as error:
                 slot.error = error
-            with self._changed:
+            with self._guard:
                 slot.ready = True
                 self._changed.notify_all()

@@ -465,6 +465,7 @@ class Demand(google.protobuf.message.Message):
     CLOSED_FIELD_NUMBER: builtins.int
     LEASE_FIELD_NUMBER: builtins.int
     STATS_FIELD_NUMBER: builtins.int
+    TRAINER_WAITS_FIELD_NUMBER: builtins.int
     reader: builtins.int
     epoch: builtins.int
     turn: builtins.int
@@ -474,6 +475,8 @@ class Demand(google.protobuf.message.Message):
     row: builtins.int
     """and the rows before this one"""
     closed: builtins.bool
+    trainer_waits: builtins.bool
+    """all that it has fetched is delivered"""
     @property
     def start(self) -> global___Start:
         """in the first demand of each turn, and of each connection"""
@@ -497,9 +500,10 @@ class Demand(google.protobuf.message.Message):
         closed: builtins.bool = ...,
         lease: global___LeaseRequest | None = ...,
         stats: global___ReaderStats | None = ...,
+        trainer_waits: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["lease", b"lease", "start", b"start", "stats", b"stats"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["closed", b"closed", "epoch", b"epoch", "lease", b"lease", "reader", b"reader", "row", b"row", "serial", b"serial", "start", b"start", "stats", b"stats", "turn", b"turn", "unreachable", b"unreachable"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["closed", b"closed", "epoch", b"epoch", "lease", b"lease", "reader", b"reader", "row", b"row", "serial", b"serial", "start", b"start", "stats", b"stats", "trainer_waits", b"trainer_waits", "turn", b"turn", "unreachable", b"unreachable"]) -> None: ...
 
 global___Demand = Demand
 
@@ -679,6 +683,8 @@ class LeaseRequest(google.protobuf.message.Message):
     ROWS_FIELD_NUMBER: builtins.int
     DONE_SERIAL_FIELD_NUMBER: builtins.int
     DONE_ROW_FIELD_NUMBER: builtins.int
+    RELEASED_FIELD_NUMBER: builtins.int
+    WAITING_STEP_FIELD_NUMBER: builtins.int
     group: builtins.str
     terms: builtins.str
     """what members of the group must agree on"""
@@ -688,6 +694,10 @@ class LeaseRequest(google.protobuf.message.Message):
     done_serial: builtins.int
     """earlier leases are delivered, and this one up to `done_row`"""
     done_row: builtins.int
+    released: builtins.int
+    """it gives back what it has not delivered of the leases up to this one"""
+    waiting_step: builtins.int
+    """the rows of a step, if the trainer itself waits for lease `serial`; else it reads ahead"""
     def __init__(
         self,
         *,
@@ -697,8 +707,10 @@ class LeaseRequest(google.protobuf.message.Message):
         rows: builtins.int = ...,
         done_serial: builtins.int = ...,
         done_row: builtins.int = ...,
+        released: builtins.int = ...,
+        waiting_step: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["done_row", b"done_row", "done_serial", b"done_serial", "group", b"group", "rows", b"rows", "serial", b"serial", "terms", b"terms"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["done_row", b"done_row", "done_serial", b"done_serial", "group", b"group", "released", b"released", "rows", b"rows", "serial", b"serial", "terms", b"terms", "waiting_step", b"waiting_step"]) -> None: ...
 
 global___LeaseRequest = LeaseRequest
 
@@ -970,9 +982,12 @@ class ReaderUpdate(google.protobuf.message.Message):
     FAILURE_FIELD_NUMBER: builtins.int
     CLOSED_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
+    RECALL_FIELD_NUMBER: builtins.int
     closed: builtins.bool
     progress: builtins.bool
     """blocks are being computed for it"""
+    recall: builtins.int
+    """another consumer has nothing left, and asks it to release its leases up to this one"""
     @property
     def deliveries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Delivery]: ...
     @property
@@ -984,9 +999,10 @@ class ReaderUpdate(google.protobuf.message.Message):
         failure: global___Failure | None = ...,
         closed: builtins.bool = ...,
         progress: builtins.bool = ...,
+        recall: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["closed", b"closed", "deliveries", b"deliveries", "failure", b"failure", "progress", b"progress"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["closed", b"closed", "deliveries", b"deliveries", "failure", b"failure", "progress", b"progress", "recall", b"recall"]) -> None: ...
 
 global___ReaderUpdate = ReaderUpdate
 
@@ -1043,6 +1059,7 @@ class ClientUpdate(google.protobuf.message.Message):
     READERS_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
     OUTLINE_FIELD_NUMBER: builtins.int
+    SHARDS_FIELD_NUMBER: builtins.int
     job_uid: builtins.str
     outline: builtins.str
     """the job's, which all who join adopt"""
@@ -1052,6 +1069,10 @@ class ClientUpdate(google.protobuf.message.Message):
     def readers(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___ReaderUpdate]: ...
     @property
     def failure(self) -> global___Failure: ...
+    @property
+    def shards(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]:
+        """under a static policy with LOCAL: for each entry of the roster, whether it is on this host"""
+
     def __init__(
         self,
         *,
@@ -1060,9 +1081,10 @@ class ClientUpdate(google.protobuf.message.Message):
         readers: collections.abc.Mapping[builtins.int, global___ReaderUpdate] | None = ...,
         failure: global___Failure | None = ...,
         outline: builtins.str = ...,
+        shards: collections.abc.Iterable[builtins.bool] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "workers", b"workers"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "job_uid", b"job_uid", "outline", b"outline", "readers", b"readers", "workers", b"workers"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "job_uid", b"job_uid", "outline", b"outline", "readers", b"readers", "shards", b"shards", "workers", b"workers"]) -> None: ...
 
 global___ClientUpdate = ClientUpdate
 

@@ -97,7 +97,8 @@ class Policy:
     owner: Callable[[Entry], Worker | None]  # the worker that a block belongs on, if any
     more_readers: Callable[[int], bool]  # whether others may yet come, when this many have
     keeps: bool  # whether to cache the blocks that only some of its readers have passed
-    round_end: Callable[[int], int | None]
+    first_owed: Callable[[], float]  # the first leased row that may yet go to another reader
+    round_end: Callable[[int, bool], int | None]
 
 
 class Ledger:

@@ -45,6 +45,7 @@ class Levels:
         self.wanted: dict[Entry, None] = {}
         self.asked: list[Entry] = []  # about, by cursors that advanced
         self.eager = False  # whether a cursor that finds no block gets one cut, of as many rows as there are
+        self.ending = False  # whether a trainer has come to where the cursor is
         self.rounds: dict[int, int] = {}
 
     def begin_round(self, breadth: float, room: float) -> None:
@@ -71,9 +72,7 @@ class Levels:
         return entry
 
     def round_end(self, first_copy: int) -> int | None:
-        if first_copy and first_copy not in self.rounds and not self.eager:
-            return None  # workers may yet join, until a reader gets there
-        if (end := self._ledger.policy.round_end(first_copy)) is not None:
+        if (end := self._ledger.policy.round_end(first_copy, self.ending)) is not None:
             self.rounds[first_copy] = end
         return end
 

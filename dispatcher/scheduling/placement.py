@@ -64,6 +64,16 @@ class Seats:
             elif not self._patterns:
                 self.taken.append(worker)
 
+    def on_host(self, host: str) -> list[bool]:
+        """For each seat, whether it is this host's. An empty one is if all the workers at its address are."""
+        seated = [(pattern, worker) for pattern, worker in zip(self._patterns, self.taken, strict=True) if worker]
+
+        def hosts_at(seat: int) -> set[str]:
+            name = self._patterns[seat].pattern.rpartition(":")[0]
+            return {worker.info.host for pattern, worker in seated if pattern.pattern.rpartition(":")[0] == name}
+
+        return [({worker.info.host} if worker else hosts_at(seat)) == {host} for seat, worker in enumerate(self.taken)]
+
 
 def _canonical(address: str) -> str:
     return re.sub(r"^localhost(?=:|$)", "127.0.0.1", address.lower())

@@ -51,6 +51,7 @@ class Reader:
     walk: Walk | None = None
     unfetched: deque[Told] = field(default_factory=deque)
     done: bool = False
+    trainer_waits: bool = False
     unreachable: frozenset[str] = frozenset()
 
     def hear(self, demand: pb.Demand) -> None:
@@ -60,7 +61,7 @@ class Reader:
             self.unfetched.clear()
         while self.unfetched and (self.unfetched[0].serial, self.unfetched[0].stop) <= (demand.serial, demand.row):
             self.unfetched.popleft()
-        self.unreachable = frozenset(demand.unreachable)
+        self.unreachable, self.trainer_waits = frozenset(demand.unreachable), demand.trainer_waits
 
     @property
     def fetched(self) -> int:
@@ -102,9 +103,11 @@ class Readers:
             starts = {reader: reader.row if reader.leases else reader.fetched for reader in readers}
             lead, rows = max(starts.values()), 2 * max(reader.share.step for reader in readers)
             lead = max(lead, walk.goal - rows) if readers[0].leases else lead
-            idle = [r.row + r.share.step for r in readers if not (r.unfetched or r.done) and r.stretch(r.serial)]
+            idle = [r for r in readers if not (r.unfetched or r.done) and r.stretch(r.serial)]
+            fetcher_at = max((r.row + r.share.step for r in idle), default=0)
+            trainer_at = max((r.row + r.share.step for r in idle if r.trainer_waits), default=0)
             most = walk.goal if self._local and readers[0].leases else math.inf
-            ahead, holding_up = walk.go_on(lead, rows, most, breadth, room, max(idle, default=None))
+            ahead, holding_up = walk.go_on(lead, rows, most, breadth, room, fetcher_at, trainer_at)
             for start in {*starts.values(), lead}:
                 ranges = walk.ranges[walk.index(start) : walk.horizon(start, rows, breadth, room)]
                 wanted.update(dict.fromkeys(each.entry for each in ranges))
@@ -167,7 +170,7 @@ class Readers:
                 if reader.row < limit and (mark := walk.mark_before(reader.row)):  # it goes on with a walk of its own
                     reader.anchor, reader.walk = None if reader.leases else mark.anchor, None
             slowest = min((reader.first_needed(walk) for reader in readers), default=walk.row)
-            walk.forget_before(limit if remembers else max(limit, slowest))
+            walk.forget_before(limit if remembers else max(limit, int(min(slowest, self.ledger.policy.first_owed()))))
         self.walks = [w for w in self.walks if w in by_walk or (remembers and any(r.entry.home for r in w.ranges))]
 
     # ---- Telling
@@ -215,7 +218,7 @@ class Readers:
                     worker=entry.home and entry.home.id, ticket=entry.ticket, start=start, rows=rows, count=count
                 )
             reader.unfetched.append(Told(reader.serial, reader.row, stop, entries))
-            reader.row = stop
+            reader.row, reader.trainer_waits = stop, False
             if delivery.ends_lease:
                 self._next_lease(reader)
                 break

@@ -98,11 +98,12 @@ class Walk:
                 self._ledger.evict(entry)
 
     def go_on(
-        self, row: int, rows: int, most: float, breadth: int, room: float, waiting_for: int | None
+        self, row: int, rows: int, most: float, breadth: int, room: float, waiting_for: int, trainer_at: int
     ) -> tuple[dict[Entry, None], list[Entry]]:
         """Walks as far as a reader at `row` wants, but not past row `most`.
 
         Returns the blocks that it wants beyond that, and those that keep it from reaching row `waiting_for`.
+        A trainer that has nothing more in hand waits for row `trainer_at`.
         """
         levels = self._levels
         levels.begin_round(breadth, room)
@@ -120,10 +121,12 @@ class Walk:
         if need.most > 0:
             self._cursor().prepare(need, levels)
         wanted, levels.asked = levels.wanted | dict.fromkeys(levels.asked), []
-        levels.eager = waiting_for is not None and self.row < waiting_for
-        while levels.eager and self.row < (waiting_for or 0) and self._step():
+        while self.row < waiting_for:
+            levels.eager, levels.ending = True, self.row < trainer_at
+            if not self._step():
+                break
             levels.asked, self._ledger.changed = [], True
-        levels.eager = False
+        levels.eager = levels.ending = False
         return wanted | dict.fromkeys(levels.asked), levels.asked
 
     def _bytes_from(self, row: int) -> int:

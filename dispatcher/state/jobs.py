@@ -116,9 +116,11 @@ class Job:
             before = _progress(place.book, member := f"{client.id}/{demand.reader}")
             place.book.hear(member, demand.lease)
             if not demand.closed:
-                self._answer_lease(place.iteration, place.book, member)
+                self._answer_lease(place.book, member)
             if before != _progress(place.book, member):
                 self._store(place.iteration)
+                if place.book.end is not None:  # others may wait to hear of this one's rows
+                    self._answer_members(place.iteration, place.book)
         return place
 
     def plan(self, room: float) -> None:
@@ -166,9 +168,7 @@ class Job:
         """Answers the requests that waited for a worker to join or for an absent client."""
         for iteration in self.active:
             for book in iteration.books.values():
-                for name in book.members:
-                    if self._answer_lease(iteration, book, name):
-                        self._store(iteration)
+                self._answer_members(iteration, book)
             for zone in iteration.zones.values():
                 zone.ledger.changed = True
 
@@ -182,21 +182,35 @@ class Job:
             record = json.dumps({"books": iteration.books, "rounds": list(iteration.rounds.items())}, default=vars)
             self._outbox.records["iteration", f"{self.uid}/{iteration.name}"] = record.encode()
 
-    def _answer_lease(self, iteration: Iteration, book: Book, member: str) -> bool:
+    def _answer_members(self, iteration: Iteration, book: Book) -> None:
+        waiting = [name for name, member in book.members.items() if member.answered < member.asked]
+        if sum(self._answer_lease(book, name) for name in waiting):
+            self._store(iteration)
+
+    def _answer_lease(self, book: Book, member: str) -> bool:
         client, _, number = member.partition("/")
         place = self.clients[client].readings.get(int(number)) if client in self.clients else None
         if place is None:
             return False
         if place.reader.walk:
             book.follow(place.reader.walk)
-        # Rows that an absent client holds may yet come back, so nobody is told that all is done.
-        holders = (self.clients.get(name.partition("/")[0]) for name, held in book.members.items() if held.spans)
-        return book.answer(member, may_end=all(not each or each.absent_until is None for each in holders))
+        if book.answer(member):
+            place.zone.ledger.changed = True
+            return True
+        if holder := book.to_recall(member):
+            client, _, number = holder.partition("/")
+            self._outbox.to_client(client).readers[int(number)].recall = book.members[holder].answered
+        return False
 
-    def _round_end(self, iteration: Iteration, eligible: Callable[[Worker], bool], first: int) -> int | None:
-        """Under parallel_epochs, a round has a copy for each worker that has none yet."""
+    def _round_end(
+        self, iteration: Iteration, eligible: Callable[[Worker], bool], first: int, ending: bool
+    ) -> int | None:
+        """Under parallel_epochs, a round has a copy for each worker that has none yet.
+
+        Workers may join until a trainer gets there, however far its client has read ahead.
+        """
         iteration.seats.seat(filter(eligible, self._cluster.workers.values()))
-        if first not in iteration.rounds and (iteration.seats.taken or iteration.rounds):
+        if first not in iteration.rounds and (ending if first else iteration.seats.taken):
             iteration.rounds[first] = max(first, len(iteration.seats.taken))
             self._store(iteration)
         return iteration.rounds.get(first)
@@ -206,12 +220,15 @@ class Job:
             for member in list(filter(is_leaving, book.members)):
                 book.leave(member)
                 self._store(iteration)
+                self._answer_members(iteration, book)
 
     def _begin(self, client: Client, demand: pb.Demand) -> Place:
         start, outline = demand.start, Outline.from_json(demand.start.outline)
         share = Share(start.size, start.remainder, start.index, start.consumers)
         # Readers with other batch sizes share the blocks, unless the order or a function depends on that.
-        order = derive([(node.op, node.sizes) for node in outline.nodes], outline.root.uses("steps") and start.size)
+        order = derive(
+            [(node.op, node.sizes, *node.shards) for node in outline.nodes], outline.root.uses("steps") and start.size
+        )
         name = f"{demand.epoch}:{order:x}" + ("" if self.name else f":{demand.reader}")
         iteration = self.iterations.setdefault(name, Iteration(name))
         self.active[iteration] = None
@@ -259,12 +276,15 @@ class Job:
             expected = max(len(self.clients), settings.num_consumers) if settings.num_consumers else 0
             return settings.cross_trainer_cache or joined < expected
 
-        keeps = settings.cross_trainer_cache or bool(settings.num_consumers)
+        def first_owed() -> float:
+            return min((book.first_undelivered for book in iteration.books.values()), default=math.inf)
+
         return Policy(
             eligible,
             self._static or owner,
             more_readers,
-            keeps,
+            bool(self.name),
+            first_owed,
             functools.partial(self._round_end, iteration, eligible),
         )
 

@@ -114,6 +114,8 @@ class State:
         self.outbox.to_worker(info.id)  # the first orders tell it that it is registered
         _log.info("Worker %s joined with %d executors", info.address, info.executors)
         self._workers_changed()
+        for client in self.clients.values():
+            self._tell_shards(client)
 
     def worker_said(self, worker_id: str, message: pb.WorkerMessage) -> None:
         if (worker := self.cluster.workers.get(worker_id)) is None:
@@ -240,6 +242,12 @@ class State:
         eligible = placement.eligibility(client.job.settings, client.zone)
         workers = [worker.info for worker in self.cluster.workers.values() if eligible(worker)]
         self.outbox.to_client(client.id).workers.CopyFrom(pb.WorkerList(workers=workers, whole=True))
+        self._tell_shards(client)
+
+    def _tell_shards(self, client: Client) -> None:
+        settings = client.job.settings
+        if settings.target_workers == "LOCAL" and settings.processing_mode in placement.STATIC:
+            self.outbox.to_client(client.id).shards[:] = self._roster.on_host(client.zone)
 
     def _admit(self, request: pb.Open) -> Client:
         name, settings = request.job_name, request.settings

@@ -266,13 +266,11 @@ def test_a_consumer_that_closes_hands_back_exactly_its_undelivered_rows(cluster,
 
 def test_rows_handed_back_to_nobody_are_reported(cluster, caplog):
     cluster.worker()
-    leaver, finisher = (cluster.read(dc.range(1000), job_name="j") for _ in range(2))
-    rows = iter(leaver)
-    next(rows)
-    cluster.until(lambda status: status.jobs[0].blocks)
-    seen = 1 + len(list(finisher))
-    leaver.close(), finisher.close()
-    assert seen == 1000 or f"{1000 - seen} rows handed back and undelivered" in caplog.text
+    with cluster.read(dc.range(1000), job_name="j") as leaver:
+        rows = iter(leaver)
+        assert ids(itertools.islice(rows, 2)) == [0, 1]
+    cluster.until(lambda status: not status.jobs)
+    assert "rows handed back and undelivered" in caplog.text
 
 
 # ---- Coordinated reads

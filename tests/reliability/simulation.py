@@ -25,10 +25,12 @@ from dataset_core.order.cutting import Cost
 from dataset_core.order.outline import Outline, Share
 from dataset_core.order.stream import Stream
 from dataset_core.protos import service_pb2 as pb
+from dispatcher.scheduling.stragglers import MOST_RERUNS
 from dispatcher.state.machine import State
 from tests.reliability import model
 
 MOST_EVENTS = 200_000
+NO_MOUNT = pb.Failure(kind="SourceError", message="/data does not exist")
 
 
 class Data:
@@ -47,11 +49,12 @@ class Worker:
     def __init__(self, world):
         self.world, self.frozen, self.id = world, False, None
         self.budget = world.rng.choice([20, 200, 100_000])  # the first two are smaller than many a window
+        self.spoilt = False  # it has lost a mount
         self.executors, self.isolated = world.rng.randint(1, 2), world.rng.random() < 0.3
         self.disconnect()
 
     def disconnect(self):
-        self.id, self.store, self.tasks = None, {}, {}
+        self.id, self.store, self.tasks, self.hung = None, {}, {}, set()
         self.inbox, self.outbox = collections.deque(), collections.deque()
 
     def act(self):
@@ -67,14 +70,19 @@ class Worker:
             self.inbox.append(orders)
         while self.inbox and world.rng.random() < 0.7:
             self.obey(self.inbox.popleft())
-        if self.tasks and world.rng.random() < 0.7:
-            self.compute(self.tasks.pop(world.rng.choice(list(self.tasks)[:3])))
+        stuck = {self.tasks[ticket].executor for ticket in self.hung}
+        if (
+            free := [each.ticket for each in self.tasks.values() if each.executor not in stuck]
+        ) and world.rng.random() < 0.7:
+            self.compute(self.tasks.pop(world.rng.choice(free[:3])))
         reports = [self.outbox.popleft() for _ in range(world.rng.randint(0, len(self.outbox)))]
         world.rng.shuffle(reports)
         for _ in range(world.copies()):
             state.worker_said(self.id, pb.WorkerMessage(reports=reports))
 
     def compute(self, task):
+        if self.spoilt:
+            return self.outbox.append(pb.Report(ticket=task.ticket, failure=NO_MOUNT))
         tickets = {each.key: each.ticket for each in pb.Locations.FromString(task.inputs).blocks}
         stores = collections.ChainMap(
             *(w.store for w in self.world.workers if w is self or not (self.isolated or w.frozen))
@@ -97,7 +105,8 @@ class Worker:
 
     def obey(self, orders):
         self.tasks.update((task.ticket, task) for task in orders.assignments)
-        for ticket in [*orders.drop, *orders.abort]:
+        self.hung.difference_update(orders.abort)
+        for ticket in {*orders.drop, *orders.abort} - self.hung:
             self.store.pop(ticket, None)
             if self.tasks.pop(ticket, None):
                 self.outbox.append(pb.Report(ticket=ticket, cancelled=True))
@@ -120,7 +129,7 @@ class Consumer:
         self.reader = Reader(1, Reading(stream, 0, start, lease_group=group), self)
         self.position, self.step = start, start["row"] // share.step if start else 0
         self.ready, self.chunk, self.batches = collections.deque(), None, []
-        self.busy = self.dead = self.finished = self.leaving = False
+        self.busy = self.dead = self.finished = self.leaving = self.stalled = False
         self.disconnect()
 
     def disconnect(self):
@@ -181,7 +190,9 @@ class Consumer:
 
     def act(self):
         self.talk()
-        if self.busy or self.dead or self.finished:
+        self.answer_recall()
+        self.stalled &= any(not each.stalled for each in self.world.reading())
+        if self.busy or self.dead or self.finished or self.stalled:
             return
         self.busy = True
         try:
@@ -199,7 +210,7 @@ class Consumer:
         reader = self.reader
         if not (self.batches or self.ready):
             self.confirm()
-        idle, chunk = not (self.batches or self.ready), reader.next_chunk()
+        chunk = reader.next_chunk()
         assert not chunk.told.HasField("failure"), chunk.told.failure
         rows = []
         for part in chunk.told.ranges:
@@ -213,11 +224,19 @@ class Consumer:
         reader.fetched(chunk)
         if chunk.steps:
             self.ready.append((chunk, rows))
-        elif chunk.told.ends_stream and not (reader.lease and not idle):
+        elif chunk.told.ends_stream:
             while self.batches or self.ready:
                 self.deliver()
-            self.world.someone_finished(self)
-            self.close()
+            self.confirm()
+            if reader.is_end(chunk):
+                self.world.someone_finished(self)
+                self.close()
+
+    def answer_recall(self):
+        if self.reader.recalled and not self.reader.closed:
+            self.confirm()
+            self.ready, self.batches = collections.deque(), []
+            self.reader.release()
 
     def deliver(self):
         if not self.batches:
@@ -257,6 +276,7 @@ class World:
         self.durable = self.mode in ("shared", "cache") or rng.random() < 0.5
         self.state, self.records, self.due = State(1), {}, set()
         self.events, self.faults, self.repeats_allowed = 0, rng.randint(0, 12), False
+        self.hangs, self.spoils = 0, rng.random() < 0.25
         self.workers = [Worker(self) for _ in range(rng.randint(1, 3))]
         self.everyone, self.seen, self.positions = [], collections.Counter(), {}
         for index in range(count):
@@ -278,8 +298,6 @@ class World:
     def run(self):
         while self.reading():
             self.event()
-        if self.mode == "shared":
-            self.check_shared()
         for consumer in self.everyone:
             self.state.client_said(consumer.opening.client, pb.ClientMessage(bye=True))
         self.state.tick(self.state.now + 100)
@@ -314,7 +332,25 @@ class World:
     def fault(self):
         rng, state = self.rng, self.state
         worker, consumer = rng.choice(self.workers), rng.choice(self.reading() or self.everyone)
-        kind = rng.choice(["kill", "freeze", "join", "crash", "hide", "restart", "restart", "cut", "leave", "die"])
+        kind = rng.choice(
+            [
+                "kill",
+                "freeze",
+                "join",
+                "crash",
+                "hide",
+                "restart",
+                "restart",
+                "cut",
+                "leave",
+                "die",
+                "stall",
+                "hang",
+                "spoil",
+            ]
+        )
+        if self.spoils and (kind in ("restart", "hide") or worker is self.workers[0]):
+            return  # a failure rightly stands if no sound worker is there to be asked
         if kind == "kill":
             state.worker_left(worker.id, "killed")
             worker.disconnect()
@@ -322,7 +358,7 @@ class World:
             worker.frozen = True
         elif kind == "join":
             self.workers.append(Worker(self))
-        elif kind == "crash" and worker.tasks and self.faults < 2:
+        elif kind == "crash" and worker.tasks and not worker.hung and self.faults < 2:
             worker.outbox.append(pb.Report(ticket=worker.tasks.popitem()[0], crash="it exited"))
         elif kind == "hide" and len(self.workers) > 1 and worker is not self.workers[0]:
             consumer.hidden.add(worker.id)
@@ -336,6 +372,13 @@ class World:
             consumer.disconnect()
         elif kind == "leave" and self.mode == "shared" and len(self.reading()) > 1:
             consumer.leaving = True
+        elif kind == "stall" and self.mode == "shared":  # until the others have finished
+            consumer.stalled = True
+        elif kind == "hang" and worker.tasks and self.hangs < MOST_RERUNS:
+            self.hangs += 1
+            worker.hung.add(rng.choice(list(worker.tasks)))
+        elif kind == "spoil" and self.spoils and worker is not self.workers[0] and self.workers[0].id:
+            worker.spoilt = True
         elif kind == "die" and self.mode != "cache" and consumer in self.reading():
             consumer.die()
             if self.mode != "shared":
@@ -357,21 +400,8 @@ class World:
     def someone_finished(self, consumer):
         if self.mode != "shared":
             assert consumer.step == consumer.share.steps_in(len(self.stream))
-
-    def check_shared(self):
-        """Rows may be missing only if the dispatcher knows them as handed back, or held by the dead."""
-        self.state.tick(self.state.now + 20)
-        books = [
-            book for job in self.state.jobs.values() for each in job.iterations.values() for book in each.books.values()
-        ]
-        missing = set(range(len(self.stream))) - set(self.seen)
-        if all(each.finished and not each.leaving for each in self.everyone):
-            assert not missing
-        for book in books:
-            owed = [range(lease.start, lease.stop) for lease in book.returned] + [
-                range(book.next_row, len(self.stream))
-            ]
-            assert missing <= {row for rows in owed for row in rows}
+        else:  # nobody ends while a row is undelivered
+            assert len(self.seen) == len(self.stream)
 
 
 def check_ledgers(state):
@@ -385,6 +415,9 @@ def check_ledgers(state):
             if entry.home:
                 assert entry.home.alive and entry in (entry.home.held if entry in ledger.wanted else entry.home.cached)
                 stored.add(entry)
+    for slot in state.cluster.slots:
+        assert slot.long == sum(each.long for each in slot.queue) and bool(slot.long) == (slot in state.cluster.closed)
+    assert {*state.cluster.slots_under(1000)} == {slot for slot in state.cluster.slots if slot.open}
     for worker in state.cluster.workers.values():
         assert stored >= {*worker.held, *worker.cached}
         assert worker.held_bytes == sum(entry.size for entry in worker.held)
