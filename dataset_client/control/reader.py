@@ -12,6 +12,7 @@ from typing import Protocol
 
 from dataset_client.control.reading import Reading
 from dataset_core.errors import DataServiceError, from_failure
+from dataset_core.order import positions
 from dataset_core.order.blocks import Known, State
 from dataset_core.protos import service_pb2 as pb
 
@@ -59,7 +60,7 @@ class Chunk:
         cursor = stream.state_after(
             self.reading.epoch, json.loads(told.anchor.cursor), row - told.anchor.row, self._known
         )
-        return {"row": row, "cursor": cursor}
+        return positions.position(stream, self.reading.epoch, row, cursor, self._known)
 
 
 class Reader:

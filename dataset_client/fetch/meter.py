@@ -9,7 +9,10 @@ from collections.abc import Callable, Iterator
 from dataset_client.control.reader import Chunk
 from dataset_client.control.reading import Reading
 from dataset_core.errors import DataServiceError, to_failure
+from dataset_core.order import positions
 from dataset_core.protos import service_pb2 as pb
+
+INPUTS_SECONDS = 1.0  # between two counts of the named inputs, each of which walks a cursor
 
 
 class Meter:
@@ -25,6 +28,7 @@ class Meter:
         self._latest: Chunk | None = None
         self._latest_rows = self._latest_bytes = 0
         self._failure: pb.Failure | None = None
+        self._reading, self._inputs, self._counted = reading, dict[str, pb.InputStats](), -math.inf
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -57,6 +61,9 @@ class Meter:
             steps = steps if chunk is latest else 0
             unused = 1 - steps / latest.steps if latest else 0
             position = latest.told.row + steps * self._step_rows if latest else 0
+            if latest and (now > self._counted + INPUTS_SECONDS or self._counted < now == self._stopped):
+                found = positions.inputs_of(self._reading.stream, self._epoch, lambda: latest.state_after(steps))
+                self._inputs, self._counted = {name: pb.InputStats(**each) for name, each in found.items()}, now
             return pb.ReaderStats(
                 rows=self._rows - round(unused * self._latest_rows),
                 bytes=self._bytes - round(unused * self._latest_bytes),
@@ -65,4 +72,5 @@ class Meter:
                 epoch=self._epoch,
                 progress=min(1.0, position / self._length) if self._length else None,
                 failure=self._failure,
+                inputs=self._inputs,
             )

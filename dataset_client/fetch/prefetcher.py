@@ -151,10 +151,13 @@ class Prefetcher:
         start = self.reader.reading.start
         return lambda: chunk.state_after(steps) if chunk else start
 
+    def reached(self) -> State | None:
+        """As `position`, but past any rows that turned out to follow the last batch."""
+        return self._end.state_after(0) if self._end else self.position()()
+
     def count(self, name: str) -> int:
         """Of the rows "skipped" or "dropped" so far."""
-        state = self._end.state_after(0) if self._end else self.position()()
-        return tally(state, name) + self._short * (name == "dropped")
+        return tally(self.reached(), name) + self._short * (name == "dropped")
 
     def close(self) -> None:
         with self._guard:

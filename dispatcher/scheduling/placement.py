@@ -106,7 +106,7 @@ def static_owner(
         if node.op != "scan":  # it goes where its first rows were read
             return owner(next(iter(entry.inputs))) if entry.inputs else roster[entry.turn % size]
         if mode != pb.DATA and files[node.count or 0] >= size:
-            split = entry.ledger.stream.spans(node).spans[block.split].splits.start
+            split = entry.ledger.stream.spans(node).spans[block.split].splits[0]
             return roster[(block.split if node.sizes.bundle else scans[node.count or 0].split_files[split]) % size]
         return roster[(block.split + block.part) % size]
 

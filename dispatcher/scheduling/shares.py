@@ -5,7 +5,6 @@ of its level was quick, or once it has run for too long. It has an executor to i
 """
 
 import itertools
-import math
 from collections.abc import Callable, Iterable
 
 from dispatcher.scheduling.cluster import Attempt, Cluster, Slot
@@ -28,7 +27,7 @@ class Shares:
     def ended(self, attempt: Attempt, seconds: float, now: float) -> None:
         """With more jobs than executors, a job that has had one for long then leaves it to the others in turn."""
         tenant = attempt.subject.tenant
-        if (share := self._share(attempt.subject, now)) < 1:
+        if 0 < (share := self._share(attempt.subject, now)) < 1:
             tenant.rests_until = now + min(seconds, tenant.patience(attempt.slot)) * (1 / share - 1)
 
     def review(self, waiting: Iterable[tuple[Task, Callable[[Slot], bool]]], now: float) -> None:
@@ -56,7 +55,7 @@ class Shares:
             slots = self._slots(task)
             tenants = {attempt.subject.tenant for slot in slots for attempt in slot.queue} | {task.tenant}
             tenants.update(slot.tenant for slot in slots if slot.tenant and now - slot.used_at <= GRACE_SECONDS)
-            self._known[task.tenant] = len(slots) / len(tenants) or math.inf
+            self._known[task.tenant] = len(slots) / len(tenants)
         return self._known[task.tenant]
 
 

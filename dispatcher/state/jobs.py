@@ -226,9 +226,8 @@ class Job:
         start, outline = demand.start, Outline.from_json(demand.start.outline)
         share = Share(start.size, start.remainder, start.index, start.consumers)
         # Readers with other batch sizes share the blocks, unless the order or a function depends on that.
-        order = derive(
-            [(node.op, node.sizes, *node.shards) for node in outline.nodes], outline.root.uses("steps") and start.size
-        )
+        nodes = [(node.op, node.sizes, node.earlier, node.editions, node.shards) for node in outline.nodes]
+        order = derive(nodes, outline.root.uses("steps") and start.size)
         name = f"{demand.epoch}:{order:x}" + ("" if self.name else f":{demand.reader}")
         iteration = self.iterations.setdefault(name, Iteration(name))
         self.active[iteration] = None
