@@ -87,11 +87,6 @@ class EpochIterator:
             self._close()
         self._prefetcher = self._close = None
 
-    def start_again(self) -> None:
-        """Its next batch comes from the dataset's position, as a new iterator's would."""
-        self._close()
-        self._batches, self._prefetcher = iter(()), None
-
     def close(self) -> None:
         self._start = None
         if self._close:

@@ -55,10 +55,10 @@ def test_a_worker_that_only_the_client_cannot_reach_is_left_out(cluster, monkeyp
     hidden, _ = cluster.workers(2)
     connect = Routes._open
 
-    def blocked(self, route, protocol):
+    def blocked(self, route, *rest):
         if route.info.address == hidden.address:
             raise ConnectionRefusedError("no route")
-        return connect(self, route, protocol)
+        return connect(self, route, *rest)
 
     monkeypatch.setattr(Routes, "_open", blocked)
     pipeline = noisy(dc.range(1000))

@@ -31,7 +31,9 @@ def interrupted(call, count, check):
         frame.f_trace_opcodes = True
         if event == "opcode":
             name, last[frame] = last.get(frame), dis.opname[frame.f_code.co_code[frame.f_lasti]]
-            if name in (None, "CALL", "JUMP_BACKWARD") and not returned.pop(frame, False) and next(places) == count:
+            # After the call in a `return`, it would be raised outside the `with` blocks that a signal is inside.
+            looks = name in (None, "CALL", "JUMP_BACKWARD") and last[frame] != "SWAP"
+            if not returned.pop(frame, False) and looks and next(places) == count:
                 check()  # as a signal handler would
                 raise KeyboardInterrupt
         elif event == "return":  # none is looked for when a function of Python's returns
