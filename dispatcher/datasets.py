@@ -155,6 +155,9 @@ class Datasets:
                 active.add(uid)
             elif self.by_id.get(dataset.record.id) is not dataset:
                 del self.by_uid[uid]
+                # Its ended jobs lie in cycles that are seldom collected, and a message frees nothing while it lives.
+                dataset.record.ClearField("plan")
+                dataset.record = pb.Dataset.FromString(dataset.record.SerializeToString())
                 self.unsettled.pop(dataset, None)
                 if dataset.durable:
                     self._outbox.records["dataset", uid] = None
