@@ -24,6 +24,7 @@ PLACES = 32  # that a window has rows from
 WINDOW_ROWS = 40_000  # a window has more if they fit in its least bytes, and fewer if not in its most
 LEAST_WINDOW_BYTES = 128 * MIB  # twice that of counted files, which are quicker to read
 MOST_WINDOW_BYTES = 1024 * MIB  # the inputs of a mix share this
+MIXED_WINDOWS = 2  # together, they have this many times the rows and the places that each would have alone
 WHOLE = 1 << 30  # rows, as good as all
 
 
@@ -60,26 +61,28 @@ def settle(
     def source_bytes(node: Node) -> float:
         return max(32.0, *(sources[each.count or 0].row_bytes for each in node.walk() if each.op == "scan"))
 
-    def window_rows(node: Node, budget: float, row_bytes: float = 0) -> float:
+    def window_rows(node: Node, share: float, row_bytes: float = 0) -> float:
         """Of a node's input as it was read, or of rows that a stage has made this large."""
         counted = not row_bytes and all(scans[each.count or 0].counted for each in node.walk() if each.op == "scan")
         row_bytes = row_bytes or source_bytes(node)
-        return min(budget, max(LEAST_WINDOW_BYTES * (1 + counted), WINDOW_ROWS * row_bytes)) / row_bytes
+        alone = max(LEAST_WINDOW_BYTES * (1 + counted), WINDOW_ROWS * row_bytes)
+        return min(MOST_WINDOW_BYTES * share, alone * min(1, MIXED_WINDOWS * share)) / row_bytes
 
-    def visit(node: Node, budget: float, window: float) -> Node:
+    def visit(node: Node, share: float, window: float) -> Node:
         """`window` is that of a shuffle above which relies on this node's blocks coming in a random order."""
         sizes, own = node.sizes, measures[node.number]
         if node.op == "scan":
             asked = [stage.window_rows for stage in map(stages.__getitem__, node.stages) if isinstance(stage, Shuffle)]
-            window = window or (asked and asked[-1]) or window_rows(node, budget)
-            sizes = _of_scan(node, stream.spans(node), scans[node.count or 0], sources[node.count or 0], window)
+            places = PLACES if asked and asked[-1] else max(2, round(PLACES * min(1, MIXED_WINDOWS * share)))
+            window = window or (asked and asked[-1]) or window_rows(node, share)
+            sizes = _of_scan(node, stream.spans(node), scans[node.count or 0], sources[node.count or 0], window, places)
         elif node.op == "level":
             own_stages = [stages[number] for number in node.stages]
             sizes = _of_level(own_stages, stream.estimate(node.inputs[0]), source_bytes(node), own)
         elif node.op in ("shuffle", "buckets"):
-            window = min(window_rows(node, budget), 1 << 20)
-            larger = own.row_bytes > 4 * source_bytes(node) and window_rows(node, budget, own.row_bytes) < window
-            window = _power_of_two(window_rows(node, budget, own.row_bytes) if larger else window)
+            window = min(window_rows(node, share), 1 << 20)
+            larger = own.row_bytes > 4 * source_bytes(node) and window_rows(node, share, own.row_bytes) < window
+            window = _power_of_two(window_rows(node, share, own.row_bytes) if larger else window)
             window = (node.count or window) if node.op == "shuffle" else window
             # After `batch` it counts steps, whose size it must not depend on.
             sizes = Sizes(window_rows=node.count or PLACES if node.counts == "steps" else int(window))
@@ -88,8 +91,8 @@ def settle(
         elif node.op == "repeat" and _is_tiny(node, stream, measures):
             sizes = Sizes(group_rows=1)
         reaches = node.op in ("shuffle", "level") and next(node.walk()).shuffled == "blocks"
-        budget /= len(node.inputs) if node.op == "mix" else 1
-        node = replace(node.resized(sizes), inputs=tuple(visit(each, budget, window * reaches) for each in node.inputs))
+        share /= len(node.inputs) if node.op == "mix" else 1
+        node = replace(node.resized(sizes), inputs=tuple(visit(each, share, window * reaches) for each in node.inputs))
         return replace(node, inputs=(replace(node.inputs[0], stored=False),)) if reads_itself(node) else node
 
     def reads_itself(node: Node) -> bool:
@@ -99,7 +102,7 @@ def settle(
         spans = Spans(node.inputs[0], scans[node.inputs[0].count or 0])
         return spans.blocks == len(spans.spans) and all(each.rows <= 2 * node.sizes.group_rows for each in spans.spans)
 
-    return outline.with_root(visit(outline.root, MOST_WINDOW_BYTES, 0))
+    return outline.with_root(visit(outline.root, 1, 0))
 
 
 def unsettled(bundle: int) -> Sizes:
@@ -113,16 +116,16 @@ def _is_tiny(node: Node, stream: Stream, measures: Mapping[int, Measures]) -> bo
     return rows * expansion <= DRAW_ROWS and node.counts == "rows" and not node.inputs[0].uses("repeat", "mix")
 
 
-def _of_scan(node: Node, spans: Spans, info: pb.ScanInfo, source: SourceSizes, window: float) -> Sizes:
+def _of_scan(node: Node, spans: Spans, info: pb.ScanInfo, source: SourceSizes, window: float, places: int) -> Sizes:
     if node.indexed and node.shuffled != "blocks":
         return node.sizes
     largest = max((span.rows for span in spans.spans), default=1)
-    rows = min(handy_rows(source.row_bytes), max(1, window / PLACES) if node.shuffled else math.inf)
+    rows = min(handy_rows(source.row_bytes), max(1, window / places) if node.shuffled else math.inf)
     if info.single_reader:  # its rows are made by the user's code, which may be slow
         rows = min(rows, DRAW_ROWS**2, max(2 * DRAW_ROWS, spans.rows / FEWEST_GROUPS))
     # A split is read whole, which is far quicker, even if that halves a window's places.
     whole = largest <= (2 * rows if info.single_reader else 4 * handy_rows(source.row_bytes))
-    whole &= not node.shuffled or round(window / largest) >= PLACES / 2
+    whole &= not node.shuffled or round(window / largest) >= places / 2
     block_rows = largest if info.counted and rows <= largest and whole else _power_of_two(rows)
     block_bytes = 2 * block_rows * source.row_bytes / source.scale
     sizes = replace(
@@ -134,7 +137,7 @@ def _of_scan(node: Node, spans: Spans, info: pb.ScanInfo, source: SourceSizes, w
     if not node.shuffled:
         return sizes
     blocks = Spans(replace(node, sizes=sizes), info).blocks
-    most = max(8, min(PLACES, MOST_WINDOW_BYTES // 2 // max(1, source.reader_bytes)))
+    most = min(places, max(8, MOST_WINDOW_BYTES // 2 // max(1, source.reader_bytes)))
     # Evened out, so that the last few splits are not read on their own.
     open_splits = math.ceil(len(spans.spans) / max(1, round(len(spans.spans) / most)))
     window_blocks = max(1, round(min(window * blocks / max(1, spans.rows), 8 * PLACES)))
