@@ -351,10 +351,19 @@ class DataServiceDataset:
         return self._attached()
 
     def _start_epoch(self) -> Prefetcher:
-        membership = self._attached()
-        with self._lock:
-            self._refuse_if_closed()
-            epoch, loaded, self._loaded = self.iteration_counter.next(), self._loaded, None
-            start, self._parked = (loaded.state, loaded.parked) if loaded and loaded.epoch == epoch else (None, ())
-            self._latest = membership.start(membership.reading(epoch, start))
-            return self._latest
+        """The position is right at every moment. If it is interrupted, the epoch is still to start."""
+        membership, at = self._attached(), None
+        try:
+            with self._lock:
+                self._refuse_if_closed()
+                loaded, epoch = self._loaded, self.iteration_counter.value
+                at = loaded if loaded and loaded.epoch == epoch else Position(epoch, membership.stream, None)
+                self._loaded, self._parked = at, at.parked
+                latest = membership.start(membership.reading(self.iteration_counter.next(), at.state))
+                self._latest, self._loaded = latest, None
+            return latest
+        except BaseException:
+            if at:
+                self._loaded = at
+                self.iteration_counter.set(at.epoch)
+            raise
