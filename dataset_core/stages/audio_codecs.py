@@ -40,7 +40,7 @@ def _read(data: bytes) -> tuple[Samples, int]:
             return _with_ffmpeg(data, file.format.lower(), file.channels), file.samplerate
         try:
             # libsndfile converts a few kilobytes at a time, and calls back into Python for each.
-            samples = file.read(dtype="int16" if file.subtype == "PCM_16" else "float32", always_2d=True)
+            samples = file.read(file.frames, "int16" if file.subtype == "PCM_16" else "float32", always_2d=True)
         except soundfile.LibsndfileError as error:
             raise ValueError(f"it is damaged or cut short ({error.error_string})") from error
         stated = int.from_bytes(data[4:8], "little") if data.startswith(b"RIFF") else 0

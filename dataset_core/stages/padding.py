@@ -91,7 +91,7 @@ class Fit(_Padding):
 
     @property
     def structure(self) -> str:
-        return "fit"
+        return "padded_batch(shapes=)"
 
     @property
     def may_reject(self) -> bool:
@@ -121,7 +121,7 @@ class Pad(_Padding):
 
     @property
     def structure(self) -> str:
-        return "pad"
+        return "padded_batch"
 
     def output_schema(self, schema: pa.Schema) -> pa.Schema:
         added = [each for name in self.targets(schema) for each in self._added(name)]
@@ -137,17 +137,14 @@ class Pad(_Padding):
             for field, array in zip(fields, arrays, strict=True):
                 name = prefix + field.name
                 if name in targets:
-                    given = field.with_name(name)
-                    made = self._padded(
-                        given, array, targets[name], planned and planned.field(name), batch[VALID], size
-                    )
+                    wanted = planned.field(name) if planned else targets[name]
+                    made = self._padded(field.with_name(name), array, wanted, batch[VALID], size)
                     made = [(each.with_name(each.name.removeprefix(prefix)), values) for each, values in made]
                     columns, added = columns + made[:1], added + made[1:]
                 elif has_fields(field.type) and any(each.startswith(f"{name}.") for each in targets):
                     inner, values = zip(*within(field.type, array.flatten(), f"{name}."), strict=True)
-                    columns.append(
-                        (field.with_type(pa.struct(inner)), pa.StructArray.from_arrays(values, fields=inner))
-                    )
+                    struct = pa.StructArray.from_arrays(values, fields=inner)
+                    columns.append((field.with_type(struct.type), struct))
                 else:
                     columns.append((field, array))
             return columns + added
@@ -157,19 +154,18 @@ class Pad(_Padding):
         return pa.RecordBatch.from_arrays(list(arrays), schema=pa.schema(fields))
 
     def _padded(
-        self, given: pa.Field, array: pa.Array, shape: Shape, made: pa.Field | None, valid: pa.Array, size: int
+        self, given: pa.Field, array: pa.Array, made: "pa.Field | Shape", valid: pa.Array, size: int
     ) -> list[_Column]:
-        """The column, then those that it gains."""
+        """The column, then those that it gains. `made` is only a shape while the field is being learned."""
         name, pad = given.name, sequences.pad_of(self.pad, given.name)
         arrays = Arrays.of(array, name, pad)
-        if made is None:
+        if isinstance(made, tuple):
             spare = tuple(np.maximum(1, arrays.shapes.max(axis=0)).tolist())
-            made = padded_field(name, type_for(arrays.element, shape), shape, spare)
+            made = padded_field(name, type_for(arrays.element, made), made, spare)
         padded = arrays.padded(self._shapes(arrays.shapes, given, made, valid, size), pad).as_arrow(made.type, name)
         own = arrays.shapes.astype(np.int32)
-        added = zip(
-            self._added(name), (pa.array(own[:, 0]), nested.fixed_lists(pa.array(own.ravel()), own.shape)), strict=False
-        )
+        sizes = pa.array(own[:, 0]), nested.fixed_lists(pa.array(own.ravel()), own.shape)
+        added = zip(self._added(name), sizes, strict=False)
         return [(made, padded), *((pa.field(each, values.type), values) for each, values in added)]
 
     def _added(self, name: str) -> list[str]:
@@ -181,7 +177,7 @@ class Pad(_Padding):
         fixed, spare = padding_of(made) or ((), ())
         longest = own.reshape(-1, size, len(fixed)).max(axis=1)
         # Empty lists and fillers do not know their later axes, and a model needs them all the same.
-        longest[:, 1:] = np.where(longest[:, 1:], longest[:, 1:], spare[1:])
+        longest[:, 1:] = np.where(longest[:, :1] + longest[:, 1:], longest[:, 1:], spare[1:])
         longest[:, 0] = np.maximum(longest[:, 0], ~valid.fill_null(False).to_numpy(zero_copy_only=False)[::size])
         steps = np.array([step or 1 for step in self.asked(self.multiple, given)])
         known = np.array([each or 0 for each in fixed])
