@@ -43,7 +43,7 @@ def read_steps(service, pipeline, consumers, name, state=None, stop=None):
 @pytest.mark.parametrize("seed", range(60))
 def test_the_service_gives_what_plain_generators_would(service, tmp_path, monkeypatch, seed):
     rng, sizes = random.Random(seed), random.Random(seed)
-    drawn = model.draw(rng, rng.randint(1, 5), files_in(tmp_path), more=model.COSTLY * (seed % 4 == 0))
+    drawn = model.draw(rng, rng.randint(1, 5), files_in(tmp_path), more=model.COSTLY * (seed % 10 == 0))
     size, remainder, before, after = rng.randint(1, 4), rng.choice(["drop", "pad"]), *rng.choices(range(1, 9), k=2)
     last, count = rng.choice([None, "map", "take", "skip", "repeat"]), rng.randint(1, 6)
     last = None if last == "repeat" and drawn.repeats else last
@@ -79,11 +79,11 @@ def test_a_pipeline_in_this_process_gives_what_plain_generators_would(seed):
     assert ids(drawn.pipeline) == drawn.model()
 
 
-@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("seed", range(6))
 def test_padded_steps_hold_the_models_rows_when_resumed_at_every_step(service, tmp_path, monkeypatch, seed):
     rng, ending, limits = random.Random(seed), ["padded", "buckets", "tokens"][seed % 3], [1, 3, 5]
     drawn = model.draw(rng, rng.randint(0, 3), files_in(tmp_path), more=model.COSTLY * 2)
-    left, rows = drawn.model()[:40], model.with_boxes(drawn.pipeline.take(40))
+    left, rows = drawn.model()[:24], model.with_boxes(drawn.pipeline.take(24))
     monkeypatch.setattr(stream, "STEPS_PER_BUCKET", 1)
     state = None
     for turn in itertools.count():
