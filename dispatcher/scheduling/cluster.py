@@ -63,6 +63,11 @@ class Slot:
         """Whether any block may queue on it."""
         return not (self.long or self.worker.on_trial or self.worker.draining)
 
+    def use(self, tenant: Tenant, when: float) -> None:
+        if tenant is not self.tenant:
+            self.tenant, self.used_before = tenant, self.used_at
+        self.used_at = when
+
 
 @dataclass(eq=False)
 class Attempt:
@@ -135,9 +140,8 @@ class Cluster:
         self._ticket += 1
         attempt = self.attempts[self._ticket] = Attempt(self._ticket, slot, task, now, reserved, seconds)
         task.attempts.append(attempt)
-        if slot.tenant is not task.tenant:
-            slot.tenant, slot.used_before = task.tenant, slot.used_at
-        slot.since, slot.used_at = slot.since if slot.queue else now, now
+        slot.use(task.tenant, now)
+        slot.since = slot.since if slot.queue else now
         self._bucket(slot).pop(slot, None)
         slot.queue.append(attempt)
         self._file(slot)

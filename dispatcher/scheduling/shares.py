@@ -43,6 +43,7 @@ class Shares:
             most = int(max(1, share)) - len(task.tenant.long)
             for attempt in itertools.islice(_beyond(share, slots, task.tenant, now), most):
                 self._cluster.stop(attempt)
+                attempt.slot.use(task.tenant, now + GRACE_SECONDS)  # by when it is free
 
     def _slots(self, task: Task) -> list[Slot]:
         eligible, barred = task.eligible, task.tenant.barred

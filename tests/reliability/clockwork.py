@@ -8,12 +8,12 @@ import math
 from dataset_core.order.blocks import BlockId
 from dataset_core.order.outline import Node, Outline, Sizes
 from dataset_core.protos import service_pb2 as pb
-from dispatcher.server.engine import TICK_SECONDS
 from dispatcher.state.machine import State
 
 HANGS = math.inf
 KILLS = "kills the worker"
 DESCRIBING = -1  # in place of a row
+TICK_SECONDS = 0.25
 STOP_SECONDS = 1.0  # that a worker takes to end a function
 RESTART_SECONDS = 3.0  # of a worker that was killed
 

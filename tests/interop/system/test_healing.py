@@ -3,7 +3,7 @@
 import pytest
 
 from dataset_core.protos import service_pb2 as pb
-from tests.cluster.clockwork import DESCRIBING, HANGS, KILLS, Clockwork
+from tests.reliability.clockwork import DESCRIBING, HANGS, KILLS, Clockwork
 
 QUICK = 0.3
 NO_MOUNT = pb.Report(failure=pb.Failure(kind="SourceError", message="/data does not exist"))
@@ -154,7 +154,7 @@ def test_a_wave_of_preemptions_blames_no_block():
     job = cluster.start(at(0, 1.5), rows=1)
     for _ in range(5):
         cluster.run(0.3)
-        cluster.kill(next(name for name, (each,) in cluster.workers.items() if each.running or name == "f"))
+        cluster.kill(max(cluster.workers, key=lambda name: bool(cluster.workers[name][0].running)))
     assert cluster.finish(job, 20)
 
 
