@@ -15,6 +15,7 @@ from typing import NamedTuple
 from dataset_core.checkpoints import parts, places
 from dataset_core.checkpoints.parts import Part
 from dataset_core.checkpoints.sources import Record
+from dataset_core.errors import CheckpointError
 from dataset_core.order import eras
 from dataset_core.order.blocks import State
 from dataset_core.order.outline import Edition, Node, Sizes
@@ -24,7 +25,7 @@ Path = tuple[str, ...]
 Policy = str | Mapping[str, str] | None
 
 
-class Owed(Exception):
+class Owed(CheckpointError):
     """A change cannot wait for the rows that a later stage has begun."""
 
     def __init__(self, path: Path, what: str) -> None:

@@ -167,7 +167,7 @@ def _position(
             changes, made = attempt(cursor := state["cursor"])
     except Owed as owed:
         if "settled" not in state:
-            raise CheckpointError(f"{owed}. Resume without that change first, and make it at a later state.") from None
+            raise CheckpointError(f"{owed}. Resume without that change, {_AFRESH}.") from None
         if not Changes(plain, era, policy, [], afresh=False).policy_for(owed.path):
             raise CheckpointError(
                 f'{owed}. Pass changed="continue" to load_state_dict() to pass over the rest of it, which is at most '

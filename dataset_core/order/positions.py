@@ -19,11 +19,11 @@ class Settled(NamedTuple):
 def position(stream: Stream, epoch: int, row: int, cursor: State, ledger: Ledger) -> State:
     """What a checkpoint holds of a cursor. `ledger` knows the blocks that it was last in.
 
-    Should an input of a `mix` be gone on resuming, no group or window above it could be made again. So the place
+    Should an input of a `mix` or `concat` be gone on resuming, no group or window above it could be made again. So the place
     after those is worked out now, while it can be.
     """
     root, context = stream.outline.root, Context(stream, ledger)
-    settled = _settled(stream, root, epoch, cursor, context) if root.uses("mix") and not stream.copies else None
+    settled = _settled(stream, root, epoch, cursor, context) if not stream.copies else None
     extra = {"settled": settled._asdict()} if settled and settled.cursor != cursor and not context.blocked else {}
     return {"row": row, "cursor": cursor, **extra}
 
@@ -37,7 +37,7 @@ def exact_cursor(position: State) -> State:
 
 def _settled(stream: Stream, node: Node, lap: int, state: State | None, context: Context) -> Settled:
     state, stretches = eras.unwrapped(state)
-    if not state or len(node.inputs) != 1 or node.op in ("mix", "passes") or not node.uses("mix"):
+    if not state or len(node.inputs) != 1 or node.op in ("mix", "passes") or not node.uses("mix", "concat"):
         return Settled(eras.replayed(state, stretches), 0)
     ((inner, below, inner_lap),) = inputs_at(node, state, lap)
     rows = passed = 0
