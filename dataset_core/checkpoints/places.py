@@ -12,9 +12,6 @@ from dataset_core.order.outline import Edition, Node, Sizes
 from dataset_core.order.scan import ScanCursor
 from dataset_core.order.stream import Stream, pass_lap
 
-#: The nodes that count, and under which key.
-_COUNTERS = {"repeat": "pass", "take": "row", "skip": "row"}
-
 
 @dataclass
 class Place:
@@ -37,7 +34,7 @@ class Place:
             op, begun = saved["op"], 0
             if op == "passes":
                 state, op = place._unwrapped(as_repeat(state, 0)) or {}, "repeat"
-            if op in _COUNTERS:
+            if op in ("repeat", "take", "skip"):
                 rows = {"row": state["row"] + place.rows} if op != "repeat" else {}
                 place.counters[op].append(state | rows)
             elif op == "level" and not saved.get("drops"):

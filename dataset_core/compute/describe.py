@@ -25,7 +25,7 @@ from dataset_core.order.blocks import Spans
 from dataset_core.order.outline import Node, Outline
 from dataset_core.plan import catalog, names
 from dataset_core.plan.levels import outline_of, topped
-from dataset_core.plan.plan import Plan
+from dataset_core.plan.plan import ORIGIN_COLUMNS, Plan
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.snapshots.writer import Write
 from dataset_core.sources.base import Listing, Source, Split
@@ -218,7 +218,7 @@ class Describer:
         first = next((stage for stage in stages if not isinstance(stage, Shuffle)), None)
         if not isinstance(first, Select):
             return schema
-        stored = tuple(name for name in first.columns if not (node.origin and name in origins.NAMES))
+        stored = tuple(name for name in first.columns if not (node.origin and name in ORIGIN_COLUMNS))
         return Select(stored or tuple(schema.names[:1])).output_schema(schema)
 
 

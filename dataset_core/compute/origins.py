@@ -12,18 +12,18 @@ from dataset_core.compute.bundles import Bundle
 from dataset_core.compute.reading import reading
 from dataset_core.errors import SchemaError
 from dataset_core.plan.names import printable
+from dataset_core.plan.plan import ORIGIN_COLUMNS
 from dataset_core.sources.base import Listing, Source, Split
 from dataset_core.sources.files import retry_transient
 
-FIELDS = (pa.field("_file", pa.string()), pa.field("_row", pa.int64()))
-NAMES = tuple(field.name for field in FIELDS)
+FIELDS = tuple(map(pa.field, ORIGIN_COLUMNS, (pa.string(), pa.int64())))
 _COUNTED_AT_ONCE = 4096
 #: Of a source with random access: its files, and the row at which each begins.
 Starts = tuple[list[str], NDArray[np.int64]]
 
 
 def added_to(schema: pa.Schema) -> pa.Schema:
-    if taken := set(NAMES) & set(schema.names):
+    if taken := set(ORIGIN_COLUMNS) & set(schema.names):
         raise SchemaError(f"with_origin adds the column {min(taken)!r}, which the source has already")
     return pa.schema([*surprises.visible(schema), *FIELDS, *surprises.hidden(schema)])
 
@@ -35,7 +35,7 @@ def appended(batch: pa.RecordBatch, files: pa.Array, rows: NDArray[np.int64]) ->
 
 def bytes_without(batch: pa.RecordBatch) -> int:
     """What sizes that fix the order are measured on, since asking for origins must not change it."""
-    return int(batch.drop_columns([name for name in NAMES if name in batch.schema.names]).nbytes)
+    return int(batch.drop_columns([name for name in ORIGIN_COLUMNS if name in batch.schema.names]).nbytes)
 
 
 def starts_of(listing: Listing) -> Starts:

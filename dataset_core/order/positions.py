@@ -19,8 +19,8 @@ class Settled(NamedTuple):
 def position(stream: Stream, epoch: int, row: int, cursor: State, ledger: Ledger) -> State:
     """What a checkpoint holds of a cursor. `ledger` knows the blocks that it was last in.
 
-    Should an input of a `mix` or `concat` be gone on resuming, no group or window above it could be made again. So the place
-    after those is worked out now, while it can be.
+    Should an input of a `mix` or `concat` be gone on resuming, no group or window above it could be made again.
+    So the place after those is worked out now, while it can be.
     """
     root, context = stream.outline.root, Context(stream, ledger)
     settled = _settled(stream, root, epoch, cursor, context) if not stream.copies else None

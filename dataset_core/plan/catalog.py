@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 from dataset_core.plan.plan import Plan, Written
 from dataset_core.sources.base import IndexedSource, Listing, Source
 
-_FILES = pa.schema({"name": pa.large_binary(), "size": pa.int64(), "stamp": pa.string()})
-_FILES = _FILES.append(pa.field("date", pa.int64())).append(pa.field("units", pa.int64()))
+_FILES = pa.schema(
+    {"name": pa.large_binary(), "size": pa.int64(), "stamp": pa.string(), "date": pa.int64(), "units": pa.int64()}
+)
 
 
 class Files(NamedTuple):
@@ -27,14 +28,18 @@ class Files(NamedTuple):
 
     names: list[bytes]
     marks: list[str]  # each changes with its file's rows, as far as listing it tells
-    dates: NDArray[np.int64]  # not above 0 if unknown
+    dates: NDArray[np.int64]  # 0 if unknown
     edges: NDArray[np.int64]  # where each one's splits begin, and the last one's end; of an indexed source, its rows
 
 
 def serialized(plan: Plan, listings: Sequence[Listing]) -> bytes:
     batches = list(map(_files, plan.sources, listings))
     top = plan.root.inputs[0] if plan.root.op == "batch" else plan.root
-    schema = _FILES.with_metadata({"parts": json.dumps(_part(top, itertools.count()))})
+    sources = zip(plan.sources, listings, strict=True)
+    others = [
+        name for source, listing in sources for name in (listing.other_files if listing.files else source.files())
+    ]
+    schema = _FILES.with_metadata({"parts": json.dumps(_part(top, itertools.count())), "others": json.dumps(others)})
     options = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
     with pa.ipc.new_file(sink := pa.BufferOutputStream(), schema, options=options) as writer:
         for batch in batches:
@@ -52,7 +57,8 @@ class Catalog:
     @property
     def names(self) -> list[str]:
         sources = range(self._reader.num_record_batches)
-        return sorted(os.fsdecode(name) for source in sources for name in self.files(source).names)
+        names = [os.fsdecode(name) for source in sources for name in self.files(source).names]
+        return sorted(names + json.loads(self._reader.schema.metadata[b"others"]))
 
     def _files(self, source: int) -> Files:
         columns = self._reader.get_batch(source)
@@ -72,14 +78,9 @@ def _part(written: Written, functions: Iterator[int]) -> dict[str, Any]:
 
 
 def _files(source: Source, listing: Listing) -> pa.RecordBatch:
-    """A source that does not tell its files apart has them named, but no place for each."""
-    files, count = listing.files, len(listing.files)
-    if not count:
-        names = source.files()
-        columns = [list(map(os.fsencode, names)), [0] * len(names), [""] * len(names)]
-        return pa.record_batch([*columns, [0] * len(names), [0] * len(names)], schema=_FILES)
-    names, stamps, units = [file.name for file in files], listing.stamps or [""] * count, listing.file_rows
-    if not isinstance(source, IndexedSource):
+    files, stamps, units = listing.files, listing.stamps or [""] * len(listing.files), listing.file_rows
+    names = [file.name for file in files]
+    if files and not isinstance(source, IndexedSource):
         splits, rows = Counter(split.file for split in listing.splits), Counter[str]()
         for split in listing.splits if source.counted else ():
             rows[split.file] += split.rows

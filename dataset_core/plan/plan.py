@@ -6,6 +6,10 @@ from dataclasses import dataclass
 from dataset_core.order.outline import Batching, Bucketing
 from dataset_core.sources.base import Source
 from dataset_core.stages.base import Stage
+from dataset_core.stages.builtin import Select
+
+#: What `with_origin` adds. A checkpoint fits a pipeline with them or without.
+ORIGIN_COLUMNS = ("_file", "_row")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +38,8 @@ class Written:
         """As a checkpoint must agree with it, without its inputs."""
         if self.source or self.op in ("mix", "concat", "batch"):
             return self.source.name if self.source else f"mix(until={self.until})" if self.op == "mix" else self.op
+        if isinstance(self.stage, Select) and any(each.origin for each in self.walk()):
+            return Select(tuple(name for name in self.stage.columns if name not in ORIGIN_COLUMNS)).structure
         return self.stage.structure if self.stage else f"{self.op}({'' if self.count is None else self.count})"
 
     def spelled(self, batch: str = "batch") -> str:

@@ -47,6 +47,7 @@ class Listing:
     stamps: Sequence[str] = ()  # for each, whatever else `fingerprint` covers that is the same among other files
     file_rows: Sequence[int] = ()  # of each, if it is an `IndexedSource`
     density: float = 0  # unless it is `counted`: the rows for each stored byte of the files that were not sampled
+    other_files: Sequence[str] = ()  # that it reads too, but does not count its rows by
 
 
 class Source(abc.ABC):

@@ -6,6 +6,9 @@ import logging
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
 import pytest
 
 import dataset_client as dc
@@ -220,6 +223,14 @@ def test_a_checkpoint_and_a_step_tell_the_file_and_row_of_each_document(service,
     assert np.array_equal(found["tokens"], spike["tokens"])
     for row, files, numbers in zip(spike["tokens"], found["_file"], found["_row"], strict=True):
         assert [where[token - 1] for token in dict.fromkeys(row) if token] == list(zip(files, numbers, strict=True))
+
+
+def test_origins_pass_through_a_select_and_a_reader_s_filter_and_fit_the_same_checkpoint(service, tmp_path):
+    pq.write_table(pa.table({"id": range(100, 200), "odd": [0, 1] * 50}), path := str(tmp_path / "x.parquet"))
+    source = dc.read_parquet(path, columns=["id"], filter=pc.field("odd") == 1).select("id").shuffle()
+    head, state, _ = run(service, source.batch(10), steps=2)
+    tail = pa.Table.from_batches(source.with_origin().batch(10).iterate(state=state, batch_format="arrow"))
+    assert tail.to_pylist() == [{"id": i, "_file": path, "_row": i - 100} for i in ids(source)[len(ids(head)) :]]
 
 
 def test_origins_count_the_lines_of_a_file_that_is_cut_and_of_tiny_files_that_are_bundled(tmp_path, monkeypatch):
