@@ -62,7 +62,8 @@ def test_options():
 
 def test_resume():
     assert len(pages.run("docs/resume.md").saved) < 1000
-    assert pages.run("docs/long-runs.md").dataset.state_dict()["position"]["row"] == 40 * 4
+    with pages.run("docs/long-runs.md").dataset as dataset:
+        assert dataset.state_dict()["position"]["row"] == 40 * 4
 
 
 def test_sources():
