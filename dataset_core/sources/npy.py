@@ -50,7 +50,9 @@ class NumpySource(IndexedSource):
         if any([each.shape[0] for each in parts] != [each.shape[0] for each in first] for parts in others):
             stamps = [listing.fingerprint] * len(first)  # an added file could pair the rows otherwise
         rows = [each.shape[0] for each in first]
-        return replace(listing, files=[each.file for each in first], stamps=stamps, file_rows=rows)
+        own = [each.file for each in first]
+        rest = sorted({file.name for each in found.values() for file in each} - {file.name for file in own})
+        return replace(listing, files=own, stamps=stamps, file_rows=rows, other_files=rest)
 
     def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> pa.RecordBatch:
         return _batch({name: split.locator[name].take(paths, rows) for name, paths in self.columns.items()})
