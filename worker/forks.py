@@ -165,7 +165,7 @@ class Templates:
         self._ending: list[Root] = []
         self._root({})
 
-    def fork_job(self, env: Mapping[str, str], libraries: Sequence[str], python: str, plan: int) -> Forked:
+    def fork_job(self, env: Mapping[str, str], libraries: Sequence[str], plan: int, python: str) -> Forked:
         root = self._root(env)
         key = (root, tuple(libraries))
         if key in self._libraries and not self._libraries[key].alive:

@@ -1,9 +1,9 @@
 """Where a dataset's executors run: in processes of their own, or on a thread of this one."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from dataset_core.plan.parcel import Parcel
 from dataset_core.protos import service_pb2 as pb
@@ -21,7 +21,7 @@ class Crash(Exception):
 
     def __init__(self, how: str, *, innocent: bool = False, lingering: bool = False) -> None:
         super().__init__(how)
-        self.innocent = innocent  # it was stopped along with another
+        self.innocent = innocent  # it was stopped along with another, or had died while it was idle
         self.lingering = lingering  # it may yet write to the store
 
 
@@ -44,23 +44,33 @@ class Hosts(Protocol):
     def close(self) -> None: ...
 
 
+class _Filed(NamedTuple):
+    """A plan in a file that the job's processes map, so that the worker holds it once."""
+
+    env: Mapping[str, str]
+    libraries: Sequence[str]
+    fd: int
+
+
 class ProcessHosts:
     def __init__(self, dataset: pb.Dataset, store: Store, templates: Templates) -> None:
-        parcel = Parcel.of(plan := dataset.plan)
-        self._needs = parcel.env, parcel.libraries, dataset.python_version
-        self._store, self._templates = store, templates
-        self._plan = memory.plan_file(plan)
+        self._store, self._templates, self._python = store, templates, dataset.python_version
+        self._plan: bytes | _Filed = dataset.plan
         self._template: Forked | None = None
 
     def start(self, reserve: Reserve) -> Host:
+        if isinstance(self._plan, bytes):
+            parcel = Parcel.of(self._plan)
+            self._plan = _Filed(parcel.env, parcel.libraries, memory.plan_file(self._plan))
         if self._template is None or not self._template.alive:
             self._end_template()
-            self._template = self._templates.fork_job(*self._needs, self._plan)
+            self._template = self._templates.fork_job(*self._plan, self._python)
         return ProcessHost(self._template, self._store, reserve)
 
     def close(self) -> None:
         self._end_template()
-        os.close(self._plan)
+        if isinstance(self._plan, _Filed):
+            os.close(self._plan.fd)
 
     def _end_template(self) -> None:
         template, self._template = self._template, None
@@ -73,14 +83,19 @@ class ProcessHost:
         self._template, self._store, self._reserve = template, store, reserve
         self._child = Child(template, {})
         self._link = Connection(self._child.link.fileno())
-        self.spent = False
+        self.spent = self._answered = False
 
     def run(self, job: Job) -> pb.Report:
+        idle = self._answered
         try:
             self._link.send(tuple(job))
+            idle = False
             while isinstance(reply := self._link.recv(), int):
                 self._link.send(self._reserve(reply).offset)
-            report, block, self.spent = reply
+            report, block, spent = reply
+            self._answered = True
+            if spent:
+                self.spent = True
             if block:
                 self._store.view(self._reserve(len(block)))[:] = block
             return pb.Report.FromString(report)
@@ -88,9 +103,10 @@ class ProcessHost:
             self._child.kill()
             own = self._child.fate(END_SECONDS)
             how = own or self._template.child.fate(END_SECONDS * (own is not None)) or "was lost"
-            raise Crash(f"it {how}", innocent=self._template.abandoned, lingering=own is None) from None
+            raise Crash(f"it {how}", innocent=idle or self._template.abandoned, lingering=own is None) from None
 
     def interrupt(self) -> None:
+        self.spent = True  # also if its reply has just arrived
         self._child.kill()
         self._template.abandon_if_loading()
 

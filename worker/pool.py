@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from dataset_core.errors import DataServiceError, to_failure
+from dataset_core.errors import DataServiceError, UnavailableError, to_failure
 from dataset_core.processes import shortage
 from dataset_core.protos import service_pb2 as pb
 from worker import resources
@@ -32,7 +32,7 @@ _log = logging.getLogger("dataset_service.worker")
 @dataclass(eq=False)
 class _Dataset:
     record: bytes  # without its plan
-    hosts: Hosts | DataServiceError
+    hosts: Hosts
     forgotten: bool = False
 
 
@@ -133,14 +133,10 @@ class Pool:
 
     def _learn(self, record: pb.Dataset) -> None:
         """It comes again when it has been described."""
-        dataset = self._datasets.setdefault(record.uid, _Dataset(b"", DataServiceError()))
-        if isinstance(dataset.hosts, DataServiceError) and not self._closed:
-            try:
-                with shortage("this worker", "take a pipeline"):
-                    templates, store = self._templates, self._store
-                    dataset.hosts = ProcessHosts(record, store, templates) if templates else ThreadHosts(record, store)
-            except DataServiceError as error:
-                dataset.hosts = error.with_traceback(None)
+        if (dataset := self._datasets.get(record.uid)) is None:
+            templates, store = self._templates, self._store
+            hosts = ProcessHosts(record, store, templates) if templates else ThreadHosts(record, store)
+            dataset = self._datasets[record.uid] = _Dataset(b"", hosts)
         record.ClearField("plan")
         dataset.record = record.SerializeToString()
 
@@ -153,8 +149,7 @@ class Pool:
                     executor.host.interrupt()
                 elif executor:
                     lane.executors.pop(dataset).host.close()
-            if not isinstance(dataset.hosts, DataServiceError):
-                dataset.hosts.close()
+            dataset.hosts.close()
 
     def _drop(self, tickets: set[int], abort: Collection[int]) -> None:
         for lane in self._lanes:
@@ -191,6 +186,8 @@ class Pool:
                 )
         except DataServiceError as error:
             return pb.Report(failure=to_failure(error))
+        except OSError as error:
+            return pb.Report(failure=to_failure(UnavailableError(f"this worker cannot start an executor: {error}")))
         except Crash as crash:
             if crash.lingering:
                 lane.written = None  # its place is never used again
@@ -198,7 +195,7 @@ class Pool:
                 return pb.Report(cancelled=True)
             place = "a block" if task.HasField("block") else "the sample rows"
             if task.HasField("block"):
-                with contextlib.suppress(Crash, DataServiceError):
+                with contextlib.suppress(Crash, DataServiceError, OSError):
                     place = self._execute(lane, dataset, Job(assignment, name_only=True)).crash or place
             _log.warning("An executor died on %s: %s", place, crash)
             return pb.Report(crash=f"{crash} on {place}")
@@ -221,8 +218,6 @@ class Pool:
     def _start(self, lane: _Lane, dataset: _Dataset) -> _Executor:
         if dataset.forgotten:
             raise Crash("its job has ended")
-        if isinstance(dataset.hosts, DataServiceError):
-            raise dataset.hosts.with_traceback(None)
         if self._templates and sum(len(each.executors) for each in self._lanes) >= self._most_executors:
             idle = [(e, each) for each in self._lanes for e in each.executors.values() if e is not each.current]
             for oldest, owner in sorted(idle, key=lambda pair: pair[0].used)[:1]:

@@ -73,7 +73,7 @@ class OwnModules:
         self._closures: dict[Module, list[Module]] = {}
         self._sent: dict[Module, None] = {}
         self._libraries: dict[str, None] = {}
-        self._reads_environment = False
+        self._sets_environment = False
         frame: types.FrameType | None = sys._getframe()
         while frame:
             if frame.f_code.co_name == "<module>":
@@ -85,7 +85,7 @@ class OwnModules:
     @property
     def libraries(self) -> list[str]:
         """Those that may be imported ahead of the user's code, which must then have set nothing up for them."""
-        return [] if self._reads_environment else list(self._libraries)
+        return [] if self._sets_environment else list(self._libraries)
 
     @property
     def sources(self) -> list[bytes]:
@@ -174,7 +174,7 @@ class OwnModules:
         return marshal.dumps({**packed, "left": {each.name: left.get(each.name, []) for each in sent if each.loaded}})
 
     def _note_libraries(self, names: Iterable[str], code: types.CodeType | None = None) -> None:
-        self._reads_environment |= bool(code and {"environ", "putenv", "load_dotenv"}.intersection(code.co_names))
+        self._sets_environment |= code is not None and _may_set_environment(code)
         for name in names:
             top, module = name.partition(".")[0], sys.modules.get(name)
             known = top in sys.stdlib_module_names or top in (*OUR_PACKAGES, "numpy", "pyarrow", "cloudpickle")
@@ -291,6 +291,12 @@ def _functions(values: Iterable[Any], module: str) -> Iterator[types.FunctionTyp
                         todo.append(cell.cell_contents)
             elif issubclass(type(value), type) and value.__module__ == module:
                 todo += vars(value).values()
+
+
+def _may_set_environment(code: types.CodeType) -> bool:
+    names = set(code.co_names)
+    stores = dis.opmap["STORE_SUBSCR"] in code.co_code[::2] or bool(names & {"setdefault", "update"})
+    return bool(names & {"putenv", "load_dotenv"}) or ("environ" in names and stores)
 
 
 def _is_name(text: str) -> bool:

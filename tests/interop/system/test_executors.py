@@ -93,6 +93,46 @@ def read_on(batches, got):
             got += ids([batch])
 
 
+def test_executors_that_died_while_idle_count_against_no_block(cluster, caplog):
+    cluster.worker(4)
+    dataset = cluster.read(dc.range(400).map(lambda row: time.sleep(0.005) or with_pid(row)))
+    pids = set(ids(dataset, "pid"))
+    psutil.Process(min(pids)).parent().kill()
+    until(lambda: all(map(gone, pids)))
+    assert ids(dataset) == list(range(400)) and "died" not in caplog.text
+
+
+def test_a_module_whose_import_hangs_once_is_imported_again(cluster, tmp_path):
+    (tmp_path / "slow.py").write_text(
+        "import os, time\n"
+        f"if not os.environ.get('TRAINER') and not os.path.exists(mark := {str(tmp_path / 'hung')!r}):\n"
+        "    open(mark, 'w').close(), time.sleep(1000)\ndef f(row): return row"
+    )
+    cluster.worker(1)
+    script = f"import slow, dataset_client as dc\nprint(*dc.distribute(dc.range(1).map(slow.f), {cluster.target!r}))"
+    assert run_script(tmp_path, script, env={**os.environ, "TRAINER": "1"}).stdout == "{'id': 0}\n"
+
+
+def test_a_trainer_that_exits_without_tidying_up_hears_of_no_loss(tmp_path):
+    script = """import os, psutil, dataset_client as dc
+list(dc.distribute(dc.range(1)))
+(dispatcher,) = (each for each in psutil.Process().children() if "dispatcher.cli" in each.cmdline())
+dc.launch.embedded.local_cluster()._lock.acquire()  # so that it is not started again
+dispatcher.kill()  # the two end at once, in either order
+__import__("time").sleep(0.2)
+os._exit(0)
+"""
+    assert run_script(tmp_path, script).stderr == ""
+
+
+def test_a_worker_that_stops_is_not_lost_and_one_that_is_killed_is(cluster):
+    stopped, killed = cluster.workers(2)
+    stopped.stop()
+    killed.kill()
+    left = cluster.until(lambda status: len(status.left_workers) == 2).left_workers
+    assert {each.info.address: each.end.fault for each in left} == {stopped.address: False, killed.address: True}
+
+
 def test_an_aborted_block_is_stopped_while_its_job_goes_on(cluster, tmp_path):
     def stall(row):
         if row["id"] == 420 and not os.listdir(tmp_path):
