@@ -77,7 +77,7 @@ def shortage(who: str, purpose: str) -> Iterator[None]:
 
 
 def trim_heap() -> None:
-    """Gives back what malloc keeps of freed memory, as it does of all the small pieces in which a large plan arrives."""
+    """Gives back what malloc keeps of freed memory, as it does of the pieces in which a large plan arrives."""
     with contextlib.suppress(AttributeError):  # only glibc has it
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -137,7 +137,7 @@ def serve(link: int, store: memoryview, loader: Loader) -> None:
             sys.stdout.flush()  # what a function printed would be lost when the process is killed
             spent = not executor.ready
             if time.monotonic() - weighed > WEIGH_SECONDS:
-                spent, weighed = spent or sizes.is_endless(growth.private_bytes()), time.monotonic()
+                spent, weighed = spent or sizes.is_endless(growth.own_bytes()), time.monotonic()
             worker.send((report.SerializeToString(), small, spent))
     except (EOFError, OSError):
         pass

@@ -5,6 +5,7 @@ import mmap
 
 import pyarrow as pa
 
+from dataset_core.compute.sizes import MOST_WINDOW_BYTES
 from dataset_core.limits import MIB
 from dataset_core.processes import trim_heap
 
@@ -26,11 +27,15 @@ class Growth:
         return self._rises >= MOST_RISES
 
 
-def private_bytes() -> int:
-    """Of this process, without the store and other mapped files. 0 where the system does not say."""
+def own_bytes() -> int:
+    """Of this process, without mapped files such as the store. 0 where the system does not say.
+
+    Open readers and computed inputs may fill a window's worth of Arrow's memory, and would again in a new executor.
+    """
+    engine = min(pa.default_memory_pool().max_memory() or 0, MOST_WINDOW_BYTES)
     with contextlib.suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
         _, resident, shared, *_ = file.read(256).split()
-        return (int(resident) - int(shared)) * mmap.PAGESIZE
+        return (int(resident) - int(shared)) * mmap.PAGESIZE - engine
     return 0
 
 

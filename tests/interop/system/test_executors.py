@@ -12,6 +12,7 @@ import time
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pytest
 
 import dataset_client as dc
@@ -151,18 +152,21 @@ def test_an_aborted_block_is_stopped_while_its_job_goes_on(cluster, tmp_path):
     assert ids(dataset) == list(range(1000))
 
 
-@pytest.mark.parametrize(("each_call", "replaced"), [(0, False), (8 * MIB, True)])
-def test_an_executor_that_keeps_growing_is_replaced_but_not_one_that_loaded_a_model(cluster, each_call, replaced):
+@pytest.mark.parametrize("kind", ["leak", "model", "readers"])
+def test_only_an_executor_that_keeps_growing_is_replaced(cluster, kind):
     kept = []
 
     def grow(row):
-        kept.append(b"x" * (400 * MIB if len(kept) == 60 and not each_call else each_call))
+        if kind == "readers":  # as the engine holds them
+            kept.append(pa.repeat(1, 3 * MIB // 8))
+        else:
+            kept.append(b"x" * (8 * MIB if kind == "leak" else 400 * MIB * (len(kept) == 60)))
         time.sleep(0.01)
         return with_pid(row)
 
     cluster.worker(1)
     rows = list(cluster.read(dc.range(200).map(grow)))
-    assert ids(rows) == list(range(200)) and (len(set(ids(rows, "pid"))) > 1) == replaced
+    assert ids(rows) == list(range(200)) and (len(set(ids(rows, "pid"))) > 1) == (kind == "leak")
 
 
 def test_a_captured_table_is_held_once_and_each_executor_may_write_to_its_own(cluster):
