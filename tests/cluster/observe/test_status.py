@@ -141,6 +141,18 @@ def test_a_failed_job_stays_at_the_top_whatever_follows_it(cluster, bad_row, mon
     assert cluster.read(dc.range(1)).stats()["cluster"]["alert"].startswith("train failed")
 
 
+def test_each_named_input_of_a_mix_is_shown(cluster):
+    cluster.worker()
+    mixed = dc.mix({"web": dc.range(1000), "code": dc.range(20).repeat()}, weights={"web": 3, "code": 1})
+    batches = iter(cluster.read(mixed.batch(100)))
+    next(batches), next(batches)
+    cluster.until(lambda status: any(sum(e.rows for e in r.inputs.values()) == 200 for r in status.jobs[0].readers))
+    found = overview(cluster)
+    assert found["jobs"][0]["inputs"] == {"code": {"rows": 50, "passes": 2}, "web": {"rows": 150, "passes": 0}}
+    assert "input code: 50 rows, 2 passes" in render(found)
+    assert re.search(r'job_input_rows{id="\w+",input="web",name=""} 150', get(cluster, "/metrics")[1])
+
+
 def test_a_worker_that_was_lost_is_told_from_one_that_was_stopped(cluster):
     stopped, lost = cluster.workers(2)
     stopped.drain()

@@ -216,6 +216,7 @@ def test_lambdas_are_told_apart_and_only_a_known_length_gets_a_share(cluster, pa
     three = three.map(lambda row: row)
     three = three.map(lambda row: row)
     pipelines = {"three": three, "forever": source.repeat(), "filtered": source.filter(lambda row: row["id"] % 2)}
+    pipelines["mixed"] = dc.mix({"web": source, "code": dc.range(20).repeat()}, weights={"web": 1, "code": 1})
     iterators = [iter(cluster.read(each.batch(100), job_name=name)) for name, each in pipelines.items()]
     for batches in iterators:
         next(batches)
@@ -224,6 +225,7 @@ def test_lambdas_are_told_apart_and_only_a_known_length_gets_a_share(cluster, pa
         expect(job(page, "three").locator(".stage", has_text=f"<lambda>) at test_dashboard.py:{number}")).to_have_count(
             1
         )
+    expect(job(page, "mixed").locator(".mixed")).to_have_text(["code: 50 rows, 2 passes", "web: 50 rows, 0 passes"])
     for name, length in (("three", "10%"), ("forever", "endless"), ("filtered", "length unknown")):
         expect(job(page, name).locator(".position")).to_have_text(f"epoch 0 · {length}")
         expect(job(page, name).locator(".title")).to_contain_text("input: 1,000 rows")
