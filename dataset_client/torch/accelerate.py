@@ -13,6 +13,7 @@ from accelerate.utils import recursively_apply, send_to_device
 from dataset_client.feeds.feed import FeedIterator, Source
 from dataset_client.torch.dataset import IterableDataset
 from dataset_client.torch.ranks import local_cluster
+from dataset_core.checkpoints.changes import Policy
 from dataset_core.compute.batches import VALID
 from dataset_core.errors import ConflictError
 from dataset_core.pipeline.building import Pipeline
@@ -29,11 +30,18 @@ class Loader(DataLoaderStateMixin):  # type: ignore[misc]
         accelerator: The program's.
         source: A pipeline, which the ranks divide; or a dataset that is this rank's share already.
         resumable: Whether to register it for `save_state`. Turn it off for evaluation.
+        changed: For `load_state_dict`, since `load_state` passes it nothing but the state.
         **options: With a pipeline, those of `IterableDataset`.
     """
 
     def __init__(
-        self, accelerator: Accelerator, source: Source | IterableDataset, *, resumable: bool = True, **options: Any
+        self,
+        accelerator: Accelerator,
+        source: Source | IterableDataset,
+        *,
+        resumable: bool = True,
+        changed: Policy = None,
+        **options: Any,
     ) -> None:
         if not isinstance(accelerator, Accelerator):
             raise TypeError(f"expected an Accelerator first, then the pipeline, got {type(accelerator).__name__}")
@@ -41,6 +49,7 @@ class Loader(DataLoaderStateMixin):  # type: ignore[misc]
         self.dataset = share_of(source, accelerator, **options)
         self._owned = self.dataset is not source
         self.dataset.require_confirmation()
+        self._changed, self._skipped = changed, False
         self._valid: torch.Tensor | None = None  # of the latest batch
         accelerator.gather_for_metrics = functools.partial(_gather_real_rows, accelerator)
         if resumable:
@@ -65,8 +74,13 @@ class Loader(DataLoaderStateMixin):  # type: ignore[misc]
         """The position after the last batch that the loop took. It is the same on all ranks."""
         return self.dataset.state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.dataset.load_state_dict(state)
+    def load_state_dict(self, state: Mapping[str, Any], changed: Policy = None) -> None:
+        self.dataset.load_state_dict(state, changed or self._changed)
+
+    def skip(self, batches: int) -> None:
+        """Passes over the batches that follow the loop's last. Every rank calls it at the same step."""
+        self.dataset.skip(batches)
+        self._skipped = True
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iterator read this epoch from its start, unless a loaded state lies within it."""
@@ -93,18 +107,26 @@ class Loader(DataLoaderStateMixin):  # type: ignore[misc]
         self.begin()
         self.remainder = 0
         try:
-            following = next(batches, None)
+            following = self._next(batches)
             while (batch := following) is not None:
-                following = next(batches, None)
-                self.dataset.confirm()
-                if following is None:
-                    self.dataset.set_epoch(self.dataset.dataset.iteration_counter.value)
-                    self.end_of_dataloader = True
-                self._valid = batch.get(VALID)
+                following = self._next(batches, taking=True)
+                self._valid, self._skipped = batch.get(VALID), False
                 yield self._deliver(batch)
+                if self._skipped and following is not None:
+                    following = self._next(batches)
         finally:
             batches.close()
             self.end()
+
+    def _next(self, batches: FeedIterator[dict[str, Any]], *, taking: bool = False) -> dict[str, Any] | None:
+        """Reads a batch ahead. If the loop is `taking` the one before it, the position moves past that."""
+        following = next(batches, None)
+        if taking:
+            self.dataset.confirm()
+        if following is None:
+            self.dataset.set_epoch(self.dataset.dataset.iteration_counter.value)
+            self.end_of_dataloader = True
+        return following
 
     def _deliver(self, batch: dict[str, Any]) -> Any:
         return send_to_device(batch, self._accelerator.device)

@@ -16,6 +16,7 @@ from dataset_client.torch.ranks import program_name, rank_and_size
 from dataset_client.torch.tensors import ToTensors
 from dataset_client.wrappers import refuse_other_loaders
 from dataset_core import checks
+from dataset_core.checkpoints.changes import Policy
 from dataset_core.errors import ConflictError, DataServiceError
 
 _NO_WORKERS = (
@@ -94,9 +95,13 @@ class IterableDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
             )
         return self._open().state_dict()
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], changed: Policy = None) -> None:
         """Makes the next iterator continue from that position, which any number of ranks may have saved."""
-        self._open().load_state_dict(state)
+        self._open().load_state_dict(state, changed)
+
+    def skip(self, batches: int) -> None:
+        """Passes over the batches that follow the trainer's last. Every rank calls it at the same step."""
+        self._open().skip(batches)
 
     def set_epoch(self, epoch: int) -> None:
         """Makes the next iterator read this epoch from its start, unless a loaded state lies within it."""

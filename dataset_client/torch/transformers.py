@@ -14,6 +14,7 @@ from dataset_client.feeds.feed import Source
 from dataset_client.torch.accelerate import Loader, share_of
 from dataset_client.torch.collating import gather_unequal, no_rows, rows_of
 from dataset_client.torch.dataset import IterableDataset
+from dataset_core.checkpoints.changes import Policy
 from dataset_core.errors import CheckpointError, ConflictError
 from dataset_core.pipeline.building import Pipeline
 
@@ -43,6 +44,7 @@ class _Collated(Loader):
         super().__init__(accelerator, source, resumable=False, model_ranks=model_ranks, **on_cpu)
         self._collate = collate
         self._latest: list[dict[str, Any]] = []
+        self.batches = 0
         self.rows = self.all_rows = 0  # real ones, in the latest batch and so far
 
     def __iter__(self) -> Any:
@@ -53,7 +55,7 @@ class _Collated(Loader):
     def _deliver(self, batch: dict[str, Any]) -> Any:
         real, fillers = rows_of(batch)
         self._valid = None  # no filler goes further
-        self.rows, self.all_rows = len(real), self.all_rows + len(real)
+        self.batches, self.rows, self.all_rows = self.batches + 1, len(real), self.all_rows + len(real)
         if real:
             self._latest = real[:1]
             return self._collate(real)
@@ -63,16 +65,21 @@ class _Collated(Loader):
         return empty
 
 
-class _EpochCounter(transformers.TrainerCallback):  # type: ignore[misc]
-    """Adds the part of the epoch that came before the checkpoint to the one that is logged."""
+class _FirstEpoch(transformers.TrainerCallback):  # type: ignore[misc]
+    """Trainer takes a run's first epoch for a whole one, though a checkpoint or a skip may have left little of it."""
 
-    before = 0.0
+    def __init__(self) -> None:
+        self.loader: _Collated | None = None  # until that epoch ends
+        self.before = 0.0  # the part of it that came before the checkpoint
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        state.epoch += self.before
+        if self.loader:
+            state.epoch += self.before
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.before = 0.0
+        if self.loader and not self.loader.batches:  # Trainer would stop, as for an empty dataset
+            control.should_training_stop = False
+        self.loader = None
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -80,17 +87,21 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     Each row is trained on, or predicted, once on one rank, and a checkpoint holds the position. Other datasets are
     handled as ever. To use it with another subclass, name it first: `class Mine(Trainer, Seq2SeqTrainer)`.
+
+    Args:
+        changed: On resume, what becomes of an input that no longer fits the position, as for `load_state_dict`.
     """
 
     train_dataset: Any
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, changed: Policy = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self._changed = changed
         self._training: _Collated | None = None
         self._evaluating: _Collated | None = None
         self._step_start: tuple[int, dict[str, Any]] | None = None
-        self._epochs = _EpochCounter()
-        self.add_callback(self._epochs)
+        self._first_epoch = _FirstEpoch()
+        self.add_callback(self._first_epoch)
 
     # Loaders
 
@@ -166,7 +177,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     ) -> Any:
         """The epoch to begin with, and how many of its batches Trainer is to read and discard: none."""
         start = super()._init_training_state(max_steps, steps_per_epoch, epochs, checkpoint, trial)
-        self._epochs.before = 0.0
+        self._first_epoch.loader, self._first_epoch.before = self._training, 0.0
         if not self._training or checkpoint is None or self.args.ignore_data_skip:
             return start
         if not (file := Path(checkpoint, POSITION_FILE)).exists():
@@ -174,9 +185,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 f"{checkpoint} has no {POSITION_FILE}, so it was saved while training on other data. "
                 "Set ignore_data_skip=True to read this dataset from the start of an epoch."
             )
-        self._training.load_state_dict(json.loads(file.read_text()))
+        self._training.load_state_dict(json.loads(file.read_text()), self._changed)
         epoch = self._training.epoch
-        self._epochs.before = max(0.0, (self.state.epoch or 0) - epoch)
+        self._first_epoch.before = max(0.0, (self.state.epoch or 0) - epoch)
         return epoch if self.state.global_step < max_steps else epochs, 0
 
     # Evaluation and prediction

@@ -46,7 +46,15 @@ class TokenSource(IndexedSource):
         split = Split(len(stack), locator=stack, size=len(stack) * self.length * stack.dtype.itemsize)
         schema = _batch(np.zeros((1, self.length), stack.dtype)).schema
         fingerprint = self.paths.identify(found, self.length, stack.dtype.str)
-        return Listing(schema, [split], fingerprint, contents=self.paths.contents(found))
+        return Listing(
+            schema,
+            [split],
+            fingerprint,
+            contents=self.paths.contents(found),
+            files=[each.file for each in stored],
+            stamps=[f"{self.length} {each.dtype}" for each in stored],
+            file_rows=[each.shape[0] for each in stored],
+        )
 
     def take(self, rows: range | NDArray[np.int64], schema: pa.Schema, split: Split) -> pa.RecordBatch:
         return _batch(split.locator.take(self.paths, rows))

@@ -1,6 +1,7 @@
 """read_tokens, against the arrays that the files were written from."""
 
 import io
+import itertools
 import struct
 
 import fsspec
@@ -145,6 +146,19 @@ def test_another_length_is_another_input_even_with_as_many_rows(tmp_path, servic
         state = one.state_dict()
         with pytest.raises(dc.CheckpointError):
             two.load_state_dict(state)
+
+
+def test_origins_and_a_file_that_is_added_in_the_middle_of_an_epoch(tmp_path, service):
+    expected, pipeline = write_shards(tmp_path), dc.read_tokens(tmp_path, 4).with_origin().shuffle()
+    with dc.distribute(pipeline, service) as dataset:
+        found = list(itertools.islice(dataset, 20))
+        state = dataset.state_dict()
+    write(tmp_path / "00.bin", SHORT.tobytes())
+    with dc.distribute(pipeline, service) as dataset:
+        dataset.load_state_dict(state)
+        found += dataset
+    assert sorted(row["tokens"].tolist() for row in found) == sorted(expected + cut(SHORT))
+    assert all(cut(np.fromfile(row["_file"], "<u2"))[row["_row"]] == row["tokens"].tolist() for row in found)
 
 
 def test_a_mapped_file_that_shrinks_is_an_error_and_no_crash(tmp_path):

@@ -96,3 +96,33 @@ def test_a_loop_that_breaks_keeps_the_batch_that_was_read_ahead():
         found = [(batch["id"][0].item(), accelerator.gradient_state.end_of_dataloader) for batch in resumed]
         assert found == [(4, False), (8, True)]
         assert (loader.epoch, resumed.epoch, len(loader)) == (0, 1, 3)
+
+
+@pytest.mark.parametrize("prefetch", [0, 2])
+def test_a_loop_goes_on_after_the_batches_that_it_skips(prefetch):
+    pipeline, accelerator = dc.range(10).batch(1), Accelerator(cpu=True)
+    for batches in (IterableDataset(pipeline, prefetch=prefetch), Loader(accelerator, pipeline, prefetch=prefetch)):
+        with batches:
+            found, skips = [], {1: [1, 2], 6: [0], 7: [5]}
+            batches.skip(1)
+            for batch in batches:
+                found.append(batch["id"].item())
+                for count in skips.get(found[-1], ()):
+                    batches.skip(count)
+            assert found == [1, 5, 6, 7] and batches.state_dict()["epoch"] == 1
+            assert len(list(batches)) == 10
+
+
+def test_trainer_resumes_past_bad_steps_and_after_a_change():
+    class Skipping(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, train_dataloader, **_):
+            train_dataloader.skip(skipped)
+
+    trainer("run", Line(), rows(16), max_steps=1, save_strategy="steps").train()
+    for skipped, expected in [(2, [[13, 14, 15, 16], [1, 2, 3, 4]]), (3, [[1, 2, 3, 4], [5, 6, 7, 8]])]:  # noqa: B007
+        trainer("run", model := Line(), rows(16), max_steps=3, given={"callbacks": [Skipping]}).train(True)
+        assert model.seen == expected
+    with pytest.raises(dc.CheckpointError, match="changed="):
+        trainer("run", Line(), filtered(16), max_steps=2).train(True)
+    trainer("run", model := Line(), filtered(16), max_steps=2, given={"changed": "restart"}).train(True)
+    assert model.seen == [[1, 2, 3, 5]]
