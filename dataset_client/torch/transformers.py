@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -149,6 +150,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return int(self.get_tp_size() * self.get_cp_size())
 
     # Training
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """After a skip or a change of the data, `max_steps` may take more epochs than the length suggests."""
+        epochs, *others = super().set_initial_training_values(args, dataloader)
+        return sys.maxsize if self._training and args.max_steps > 0 else epochs, *others
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         if self._training and self.args.enable_jit_checkpoint:  # which may be saved in the middle of this step
