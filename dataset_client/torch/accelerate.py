@@ -13,6 +13,7 @@ from accelerate.utils import recursively_apply, send_to_device
 from dataset_client.feeds.feed import FeedIterator, Source
 from dataset_client.torch.dataset import IterableDataset
 from dataset_client.torch.ranks import local_cluster
+from dataset_core import checks
 from dataset_core.checkpoints.changes import Policy
 from dataset_core.compute.batches import VALID
 from dataset_core.errors import ConflictError
@@ -160,6 +161,8 @@ def share_of(
     if model_ranks is None:
         parallel = accelerator.parallelism_config
         model_ranks = parallel.tp_size * parallel.cp_size if parallel else 1
+    if accelerator.num_processes % checks.integer("model_ranks", model_ranks, 1):
+        raise ValueError(f"model_ranks must divide the {accelerator.num_processes} processes, got {model_ranks}")
     index, count = accelerator.process_index // model_ranks, accelerator.num_processes // model_ranks
     if isinstance(source, Pipeline):
         if accelerator.num_processes > 1 and options.get("service") is None:
