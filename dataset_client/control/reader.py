@@ -67,6 +67,7 @@ class Reader:
     def __init__(self, number: int, reading: Reading, link: Link) -> None:
         self.number, self.reading, self._link = number, reading, link
         self.stats: Callable[[], pb.ReaderStats] = pb.ReaderStats  # its owner, which has a clock, sets it
+        self.place: Callable[[], tuple[Chunk | None, int]] = lambda: (None, 0)  # and this: the batches delivered
         self.lease = reading.first_lease()
         self.contiguous = True  # whether it has had every row so far
         self.computed = 0  # grows as the workers make progress
@@ -90,6 +91,7 @@ class Reader:
     # ---- With the dispatcher
 
     def demand(self) -> pb.Demand:
+        self._note_delivered()
         demand = pb.Demand(
             reader=self.number,
             epoch=self.reading.epoch,
@@ -160,16 +162,16 @@ class Reader:
         if not chunk.void:
             self.start_over()
 
-    def delivered(self, chunk: Chunk, steps: int) -> None:
+    def _note_delivered(self) -> None:
         """Under a lease, what a consumer has not said this of goes to the others when it leaves."""
-        if self.lease and chunk.told.serial >= self.lease.done_serial:
+        chunk, steps = self.place()
+        if self.lease and chunk and chunk.told.serial >= self.lease.done_serial:
             self.lease.done_serial, self.lease.done_row = chunk.told.serial, chunk.told.row + steps * self.reading.step
-            self._link.changed(self)
 
     def finished_with(self, chunk: Chunk | None) -> None:
-        """Under parallel_epochs, a worker adds a copy until the trainer itself has come to the end."""
+        """The dispatcher needs to hear of it under a lease, and at the end of a round of parallel_epochs."""
         self._finished = chunk
-        if self.reading.stream.copies and chunk is self._last:
+        if self.lease or (self.reading.stream.copies and chunk is self._last):
             self._link.changed(self)
 
     def is_end(self, chunk: Chunk) -> bool:
@@ -188,8 +190,9 @@ class Reader:
         return self.lease is not None and self._recall >= max(self.lease.released + 1, self.lease.done_serial)
 
     def release(self) -> None:
-        """Gives back all that it has not said is `delivered`. Those chunks must never reach the trainer."""
+        """Gives back all that it has not delivered. Those chunks must never reach the trainer."""
         assert self.lease is not None
+        self._note_delivered()
         self.lease.released, self.contiguous = self.lease.serial, False
         self._serial, self._row = self.lease.serial + 1, 0
         self.start_over()

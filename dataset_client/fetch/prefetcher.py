@@ -76,7 +76,8 @@ class Prefetcher:
         self._short = 0  # rows at the end that do not fill a step
         self.finished = False
         self.most_outstanding = 0
-        self._meter = Meter(reader.reading, lambda: (self.chunk, self.steps))
+        reader.place = lambda: (self.chunk, self.steps)
+        self._meter = Meter(reader.reading, reader.place)
         reader.stats = self._meter.read
         # Having freed one large block, glibc stops returning each index array's pages to the system.
         np.empty(16 * MIB, np.uint8)
@@ -86,7 +87,6 @@ class Prefetcher:
         self._slots: deque[_Slot] = deque()
         self._ahead = cap or FEWEST_AHEAD
         self._holding = False  # whether the trainer is part of the way through a chunk
-        self._unconfirmed = False  # whether the dispatcher is yet to hear of the current chunk's delivery
         self._closed = False
         self._threads: list[threading.Thread] = []
         self._unstarted = [self._work] * min(cap or MOST_AHEAD, REMOTE_THREADS if remote else THREADS)
@@ -111,7 +111,6 @@ class Prefetcher:
             raise
 
     def _take(self) -> None:
-        self._confirm()
         with self._session.lock:
             self.reader.finished_with(self.chunk)
         while not (slot := self._peek()).error and slot.chunk and not slot.chunk.steps:
@@ -128,21 +127,13 @@ class Prefetcher:
                 return
         if slot.error:
             raise slot.error
-        assert slot.chunk is not None and slot.batches is not None
-        self._meter.took(slot.chunk, slot.rows, slot.size)
-        self._before, self._unconfirmed = (
-            (self.chunk, self.steps) if self.steps else self._before,
-            self.reader.lease is not None,
-        )
-        self.chunk, self.steps, self.batches, self._fetched, slot.taken = (
-            slot.chunk,
-            0,
-            slot.batches,
-            slot.fetched,
-            True,
-        )
+        chunk, batches = slot.chunk, slot.batches
+        assert chunk is not None and batches is not None
+        self._meter.took(chunk, slot.rows, slot.size)
+        self._before = (self.chunk, self.steps) if self.steps else self._before
+        self.chunk, self.steps, self.batches, self._fetched, slot.taken = chunk, 0, batches, slot.fetched, True
         with self._guard:
-            self._holding = slot.chunk.steps > 1
+            self._holding = chunk.steps > 1
             self._discard()
 
     def position(self) -> Callable[[], State | None]:
@@ -167,19 +158,12 @@ class Prefetcher:
             self._slots.clear()
             self.batches, self._fetched = iter(()), None
             self._changed.notify_all()
-        self._confirm()
         self._meter.stop()
         self._fetcher.interrupt()
         self._session.unfollow(self.reader)
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
                 thread.join(1)
-
-    def _confirm(self) -> None:
-        if self._unconfirmed and self.chunk:
-            with self._session.lock:
-                self.reader.delivered(self.chunk, self.steps)
-        self._unconfirmed = False
 
     def _answer_recalls(self) -> None:
         """Gives back its rows between two batches, whatever the trainer is busy with."""
@@ -189,7 +173,6 @@ class Prefetcher:
                     self._session.wait(self.reader, lambda: self.reader.recalled)
                 with self.lock, self._session.lock:
                     if self.reader.recalled and not self._closed:
-                        self._confirm()
                         self.batches, self._fetched = iter(()), None
                         self.reader.release()
 
@@ -242,7 +225,7 @@ class Prefetcher:
     def _work(self) -> None:
         def has_room() -> bool:
             ended = bool(self._slots) and self._slots[-1].ends
-            return self._closed or not (ended or self.finished or len(self._slots) + self._holding >= self._ahead)
+            return self._closed or not (ended or len(self._slots) + self._holding >= self._ahead)
 
         while True:
             slot = _Slot()

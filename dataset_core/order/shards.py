@@ -17,7 +17,7 @@ def own_spans(spans: list["Span"], node: Node, info: pb.ScanInfo) -> list["Span"
     """Those of the shards in `node.shards`. Every row is in exactly one shard."""
     count = len(node.shards)
     if node.by_file and not node.sizes.bundle:
-        return [span for span in spans if node.shards[info.split_files[span.splits.start] % count]]
+        return [span for span in spans if node.shards[info.split_files[span.splits[0]] % count]]
     if node.by_file or not info.counted:
         return [span for number, span in enumerate(spans) if node.shards[number % count]]
     total, offset, found = sum(span.rows for span in spans), 0, []

@@ -22,6 +22,12 @@ def is_barred(task: Task, worker: Worker, now: float) -> bool:
     return bar is not None and now < bar.since + BAR_SECONDS
 
 
+def slots_for_retry(task: Task, worker: Worker, now: float) -> list[Slot]:
+    """The least busy first. A worker that is slow, or out of a reader's reach, can still give its opinion."""
+    slots = worker.slots if worker.usable and not is_barred(task, worker, now) else ()
+    return sorted((slot for slot in slots if not slot.is_stuck(task.tenant, now)), key=lambda slot: len(slot.queue))
+
+
 def is_suspect(task: Task) -> bool:
     """Whether one more lost worker would be the last straw. It then runs alone, so that there is no doubt."""
     return task.losses > 0 and task.losses + task.crashes + 1 >= MOST_CRASHES
@@ -37,22 +43,19 @@ class Blame:
         A failure stands once a worker that has done such work before confirms it. Skipped rows are checked too,
         unless they come from such a worker: one that lacks a module would skip them all.
         """
-        outcome, proven = report.outcome, self._is_proven(task, worker)
-        failure = _failure_in(report)
-        if failure is None and not outcome.skipped:
+        proven, again = self._is_proven(task, worker), any(each is not worker for each in task.doubted)
+        if (proven and again) if _failure_in(report) else (proven or again or not report.outcome.skipped):
             return False
-        if (proven or task.failures) if failure is None else (proven and task.failures):
-            return False
-        task.failures = {**task.failures, worker: failure or pb.Failure(message=outcome.first_skipped)}
+        task.doubted = {**task.doubted, worker: report}
         others = self._others(task, worker, now)
-        untried = [each for each in others if each not in task.failures] if len(task.failures) < MOST_WORKERS else []
+        untried = [each for each in others if each not in task.doubted] if len(task.doubted) < MOST_WORKERS else []
         task.retry_on = _first(each for each in others if self._is_proven(task, each)) or _first(untried)
         return bool(task.retry_on)
 
     def accepted(self, task: Task, worker: Worker, report: pb.Report, now: float) -> None:
         """The workers on which it failed in a way that it has not here are kept from the job."""
-        tenant = task.tenant
-        if _failure_in(report) is None:
+        tenant, outcome = task.tenant, report.outcome
+        if not _failure_in(report):
             tenant.proven.setdefault(worker, set()).add(task.level)
             if (
                 (bar := tenant.barred.get(worker))
@@ -60,18 +63,15 @@ class Blame:
                 and not is_barred(task, worker, now)
             ):
                 del tenant.barred[worker]
-            for other, failure in task.failures.items():
+            for other, theirs in task.doubted.items():
                 if other is worker or not other.alive:
                     continue
-                if failure.message == report.outcome.first_skipped:
+                if failure := _failure_in(theirs):
+                    _bar(task, other, failure, now)
+                elif theirs.outcome.skipped <= outcome.skipped:
                     tenant.proven.setdefault(other, set()).add(task.level)
-                    continue
-                if other not in tenant.barred:
-                    _log.warning(
-                        "Worker %s is kept from a job, which fails only there: %s", other.info.address, failure.message
-                    )
-                tenant.proven.pop(other, None)
-                tenant.barred[other] = Bar(failure, task.level, now)
+                elif theirs.outcome.input_rows <= outcome.input_rows:  # or this one stopped before those rows
+                    _bar(task, other, pb.Failure(message=theirs.outcome.first_skipped), now)
         task.forget_troubles()
 
     def crashed(self, task: Task, worker: Worker, how: str, now: float) -> pb.Failure | None:
@@ -100,8 +100,8 @@ class Blame:
         return task.level in levels or DESCRIBING in levels
 
     def _others(self, task: Task, worker: Worker, now: float) -> list[Worker]:
-        workers = filter(task.eligible, self._cluster.workers.values())
-        return [each for each in workers if each.usable and each is not worker and not is_barred(task, each, now)]
+        workers = (each for each in self._cluster.workers.values() if each is not worker and task.eligible(each))
+        return [each for each in workers if slots_for_retry(task, each, now)]
 
 
 class Trials:
@@ -145,6 +145,13 @@ class Trials:
             for each in filter(None, (self._worker, worker)):
                 self._cluster.reserve(each, reserved=each is worker)
         self._worker = worker
+
+
+def _bar(task: Task, worker: Worker, failure: pb.Failure, now: float) -> None:
+    if worker not in task.tenant.barred:
+        _log.warning("Worker %s is kept from a job, which fails only there: %s", worker.info.address, failure.message)
+    task.tenant.proven.pop(worker, None)
+    task.tenant.barred[worker] = Bar(failure, task.level, now)
 
 
 def _load(worker: Worker) -> tuple[int, int]:

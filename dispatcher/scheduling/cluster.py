@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from dataset_core.protos import service_pb2 as pb
 from dispatcher.outbox import Outbox
 from dispatcher.scheduling.tasks import Task, Tenant
-from dispatcher.scheduling.timing import MOST_QUEUED
+from dispatcher.scheduling.timing import MOST_QUEUED, STUCK_SECONDS
 
 if TYPE_CHECKING:
     from dispatcher.scheduling.ledger import Entry
@@ -62,6 +62,10 @@ class Slot:
     def open(self) -> bool:
         """Whether any block may queue on it."""
         return not (self.long or self.worker.on_trial or self.worker.draining)
+
+    def is_stuck(self, tenant: Tenant, now: float) -> bool:
+        """Whether another job has kept it so long that even the blocks that belong on it go elsewhere."""
+        return self.long > 0 and now - self.since > STUCK_SECONDS and self.queue[0].subject.tenant is not tenant
 
     def use(self, tenant: Tenant, when: float) -> None:
         if tenant is not self.tenant:

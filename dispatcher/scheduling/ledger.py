@@ -86,6 +86,7 @@ class Entry(Block, Task):
         """Ends it after these input rows. The rest becomes the next block."""
         rest = split_block(self.ledger.stream, self, rows, self.ledger.new_entry)
         rest.inputs, rest.siblings, rest.turn = self.inputs, self.siblings, self.turn
+        rest.crashes, rest.losses, rest.lost_at = self.crashes, self.losses, self.lost_at
         bisect.insort(self.siblings, rest, key=FIRST_ROW)
 
 

@@ -17,7 +17,7 @@ from dataset_core.protos import service_pb2 as pb
 from dispatcher.datasets import Registered
 from dispatcher.outbox import Outbox
 from dispatcher.scheduling import stragglers
-from dispatcher.scheduling.blame import Trials, is_barred, is_suspect
+from dispatcher.scheduling.blame import Trials, is_barred, is_suspect, slots_for_retry
 from dispatcher.scheduling.cluster import Attempt, Cluster, Slot, Worker
 from dispatcher.scheduling.ledger import Entry, Ledger
 from dispatcher.scheduling.shares import Shares
@@ -55,7 +55,7 @@ class Scheduler:
         if not dataset.missing:
             return
         allowed = self._allowed(dataset, now)
-        slots = self._retry_slots(dataset, allowed) or filter(allowed, self._cluster.slots_under(MOST_QUEUED + 1))
+        slots = self._retry_slots(dataset, now) or filter(allowed, self._cluster.slots_under(MOST_QUEUED + 1))
         if is_suspect(dataset):
             self._trials.waiting[dataset] = allowed
         elif slot := next((s for s in slots if s.open and self._shares.may_take(dataset, s, now)), None):
@@ -189,7 +189,7 @@ class Scheduler:
             and worker.id not in avoided
             and eligible(worker)
             and not (barred and is_barred(task, worker, now))
-            and not (slot.long and stragglers.is_stuck(slot, task, now))
+            and not (slot.long and slot.is_stuck(task.tenant, now))
         )
 
     def _fill(self, ledger: Ledger, depth: int, now: float) -> Iterator[bool]:
@@ -203,7 +203,7 @@ class Scheduler:
             if entry.losses and is_suspect(entry):
                 self._trials.waiting[entry] = allowed
                 continue
-            retry = self._retry_slots(entry, allowed) if entry.retry_on else []
+            retry = self._retry_slots(entry, now) if entry.retry_on else []
             reader = None if retry else self._nearest_reader(entry, allowed)
             long = not reader and entry.id.node not in ledger.tenant.quick
             bound = retry or ([reader] if reader else self._slots_of(ledger.policy.owner(entry), allowed))
@@ -240,8 +240,8 @@ class Scheduler:
     def _slots_of(self, worker: Worker | None, allowed: Allowed) -> list[Slot]:
         return sorted(filter(allowed, worker.slots), key=lambda slot: len(slot.queue)) if worker else []
 
-    def _retry_slots(self, task: Task, allowed: Allowed) -> list[Slot]:
-        return [slot for worker in task.retry_on for slot in self._slots_of(worker, allowed)]
+    def _retry_slots(self, task: Task, now: float) -> list[Slot]:
+        return [slot for worker in task.retry_on for slot in slots_for_retry(task, worker, now)]
 
     def _nearest_reader(self, entry: Entry, allowed: Allowed) -> Slot | None:
         at = entry.ledger.positions.get(entry.id[:4], {})

@@ -45,11 +45,6 @@ def late(ledger: Ledger, now: float) -> Iterator[Entry]:
             yield entry
 
 
-def is_stuck(slot: Slot, task: Task, now: float) -> bool:
-    """Whether another job has kept it so long that even the blocks that belong on it go elsewhere."""
-    return now - slot.since > STUCK_SECONDS and slot.queue[0].subject.tenant is not task.tenant
-
-
 def _may_start_over(attempt: Attempt) -> bool:
     """It could not be raced, and someone waits for it or for its executor."""
     task = attempt.subject

@@ -55,7 +55,7 @@ class Task(abc.ABC):
     crashes = 0  # of executors
     losses = 0  # of whole workers
     lost_at = 0.0
-    failures: Mapping["Worker", pb.Failure] = {}
+    doubted: Mapping["Worker", pb.Report] = {}  # results that were set aside
     retry_on: Sequence["Worker"] = ()
 
     @property
@@ -85,6 +85,6 @@ class Task(abc.ABC):
         """This attempt will have no result."""
 
     def forget_troubles(self) -> None:
-        if self.reruns or self.crashes or self.losses or self.failures:
+        if self.reruns or self.crashes or self.losses or self.doubted:
             self.reruns = self.crashes = self.losses = 0
-            self.failures, self.retry_on = {}, ()
+            self.doubted, self.retry_on = {}, ()

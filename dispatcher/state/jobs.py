@@ -183,23 +183,26 @@ class Job:
             self._outbox.records["iteration", f"{self.uid}/{iteration.name}"] = record.encode()
 
     def _answer_members(self, iteration: Iteration, book: Book) -> None:
-        waiting = [name for name, member in book.members.items() if member.answered < member.asked]
-        if sum(self._answer_lease(book, name) for name in waiting):
-            self._store(iteration)
+        for name in [name for name, member in book.members.items() if member.answered < member.asked]:
+            if self._answer_lease(book, name):
+                self._store(iteration)
+            elif self._place_of(name):  # it waits for a recall, and so would the rest
+                break
+
+    def _place_of(self, member: str) -> Place | None:
+        client, _, number = member.partition("/")
+        return self.clients[client].readings.get(int(number)) if client in self.clients else None
 
     def _answer_lease(self, book: Book, member: str) -> bool:
-        client, _, number = member.partition("/")
-        place = self.clients[client].readings.get(int(number)) if client in self.clients else None
-        if place is None:
+        if (place := self._place_of(member)) is None:
             return False
         if place.reader.walk:
             book.follow(place.reader.walk)
         if book.answer(member):
             place.zone.ledger.changed = True
             return True
-        if holder := book.to_recall(member):
-            client, _, number = holder.partition("/")
-            self._outbox.to_client(client).readers[int(number)].recall = book.members[holder].answered
+        if (holder := book.to_recall(member)) and (theirs := self._place_of(holder)):
+            theirs.reader.mail().recall = book.members[holder].answered
         return False
 
     def _round_end(

@@ -173,7 +173,7 @@ def test_the_idle_time_before_a_job_does_not_lower_the_clusters_rate():
             state.client_said("client", message)
         state.tick(second)
         monitor.tick()
-    assert monitor.summary.rates.rows_per_second == 100
+    assert monitor.summary().rates.rows_per_second == 100
 
 
 def test_a_malformed_demand_ends_only_its_own_stream(cluster, caplog):

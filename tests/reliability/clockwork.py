@@ -21,9 +21,11 @@ RESTART_SECONDS = 3.0  # of a worker that was killed
 class Job:
     """Each row is a block. `work(row, worker)` gives its seconds, a failure, the report of a crash, or KILLS."""
 
-    def __init__(self, name, work, rows, pause, row_bytes):
+    def __init__(self, name, work, rows, pause, row_bytes, skips):
         self.name, self.work, self.pause = name, work, pause
-        self.outline = Outline(Node("scan", 0, sizes=Sizes(block_rows=1), row_bytes=row_bytes)).to_json()
+        self.outline = Outline(
+            Node("scan", 0, sizes=Sizes(block_rows=1), row_bytes=row_bytes), skip_budget=skips
+        ).to_json()
         scans = [pb.ScanInfo(split_rows=[rows], counted=True, row_bytes=row_bytes)]
         self.description = pb.Description(scans=scans, outline=self.outline)
         self.runs = collections.Counter()  # by row
@@ -59,10 +61,10 @@ class Clockwork:
             executor.running = None
         self._after(RESTART_SECONDS, lambda: self.add_worker(name, len(executors)))
 
-    def start(self, work, rows=10**6, pause=0.0, tags=(), row_bytes=1):
+    def start(self, work, rows=10**6, pause=0.0, tags=(), row_bytes=1, skips=0):
         """The trainer takes `pause` seconds over each row."""
         name = f"job {next(self._order)}"
-        job = self.jobs[name] = Job(name, work if callable(work) else lambda *_: work, rows, pause, row_bytes)
+        job = self.jobs[name] = Job(name, work if callable(work) else lambda *_: work, rows, pause, row_bytes, skips)
         opening = pb.Open(client=name, dataset_uid=name, settings={"processing_mode": pb.DYNAMIC, "worker_tags": tags})
         self.state.register(pb.Dataset(uid=name, outline=job.outline, opening=opening))
         return job

@@ -129,6 +129,7 @@ class Consumer:
         self.reader = Reader(1, Reading(stream, 0, start, lease_group=group), self)
         self.position, self.step = start, start["row"] // share.step if start else 0
         self.ready, self.chunk, self.batches = collections.deque(), None, []
+        self.reader.place = lambda: (self.chunk, self.chunk and self.chunk.steps - len(self.batches))
         self.busy = self.dead = self.finished = self.leaving = self.stalled = False
         self.disconnect()
 
@@ -234,9 +235,8 @@ class Consumer:
 
     def answer_recall(self):
         if self.reader.recalled and not self.reader.closed:
-            self.confirm()
-            self.ready, self.batches = collections.deque(), []
             self.reader.release()
+            self.ready, self.batches, self.chunk = collections.deque(), [], None
 
     def deliver(self):
         if not self.batches:
@@ -249,12 +249,9 @@ class Consumer:
         self.step += 1
 
     def confirm(self):
-        if self.chunk and self.reader.lease:
-            self.reader.delivered(self.chunk, self.chunk.steps - len(self.batches))
-            self.chunk = None
+        self.reader.finished_with(self.chunk)
 
     def close(self):
-        self.confirm()
         self.reader.closed = self.dirty = True
         self.wait(self.reader, lambda: self.reader.close_confirmed)
         self.finished = True
@@ -378,7 +375,7 @@ class World:
             self.hangs += 1
             worker.hung.add(rng.choice(list(worker.tasks)))
         elif kind == "spoil" and self.spoils and worker is not self.workers[0] and self.workers[0].id:
-            worker.spoilt = True
+            worker.spoilt |= not any(each.spoilt for each in self.workers)  # two that agree are believed
         elif kind == "die" and self.mode != "cache" and consumer in self.reading():
             consumer.die()
             if self.mode != "shared":

@@ -15,6 +15,10 @@ def at(bad_row, result):
     return lambda row, worker: result if row == bad_row else QUICK
 
 
+def skipping(why):
+    return pb.Report(outcome=pb.Outcome(rows=1, bytes=1, skipped=1, first_skipped=why))
+
+
 def barred(cluster, job):
     return sorted(worker.id for worker in cluster.state.jobs[job.name].tenant.barred)
 
@@ -112,6 +116,12 @@ def test_workers_that_fail_where_another_does_not_are_kept_from_the_job(result):
     assert barred(cluster, job) == ["x", "z"]
 
 
+def test_workers_that_skip_the_same_rows_are_all_sound():
+    cluster = Clockwork(1, 1, 1)
+    job = cluster.start(lambda row, worker: QUICK if row < 0 else skipping(f"bad row on {worker}"), rows=30, skips=30)
+    assert cluster.finish(job, 10) and not barred(cluster, job) and job.runs.total() < 40
+
+
 def test_describing_is_tried_until_a_worker_can():
     cluster = Clockwork(1, 1, 1)
     job = cluster.start(lambda row, worker: QUICK if worker == "c" else NO_MOUNT, rows=5)
@@ -125,6 +135,15 @@ def test_a_fault_of_the_job_is_passed_on_and_bars_nobody(bad_row, runs):
     cluster.finish(job, 10)
     assert "/data does not exist" in job.failure.message and job.runs[bad_row] == runs
     assert not any(each.tenant.barred for each in cluster.state.jobs.values())
+
+
+def test_a_fault_is_passed_on_while_a_neighbour_hangs_on_the_only_other_worker():
+    cluster = Clockwork(1, 1)
+    cluster.start(at(2, HANGS))
+    cluster.run(5)
+    job = cluster.start(at(5, NO_MOUNT))
+    cluster.finish(job, 30)
+    assert job.failure.kind == "SourceError" and job.runs[5] <= 3
 
 
 def test_the_failure_that_is_passed_on_is_the_sound_workers():
