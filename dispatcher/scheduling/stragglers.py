@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dispatcher.scheduling.blame import is_suspect
-from dispatcher.scheduling.cluster import Attempt, Cluster, Slot
+from dispatcher.scheduling.cluster import Attempt, Cluster
 from dispatcher.scheduling.ledger import Entry, Ledger
 from dispatcher.scheduling.tasks import Task
 from dispatcher.scheduling.timing import LATE_FACTOR, STUCK_SECONDS, long_seconds
