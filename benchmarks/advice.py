@@ -20,7 +20,7 @@ BATCH = 64
 ROW_SECONDS = 0.002
 STEP_SECONDS = 0.04
 SLOW_STEP_SECONDS = 0.2
-SETTLE_SECONDS = 4.0  # for new workers to start and get ahead of the trainer
+SETTLE_SECONDS = 24.0  # for new workers to start and get ahead of the trainer
 PHASE_SECONDS = 8.0  # the two together outlast the dispatcher's window
 
 
