@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from dataset_core.arrays.to_arrow import make_batch, to_arrow
 from dataset_core.errors import SchemaError, SourceError
+from dataset_core.limits import MIB
 from dataset_core.sources import files, probes
 from dataset_core.sources.base import IndexedSource, Listing, Split
 from dataset_core.sources.files import File, FileSet
@@ -50,7 +51,7 @@ class TokenSource(IndexedSource):
             schema,
             [split],
             fingerprint,
-            contents=self.paths.contents(found),
+            contents=self.paths.contents(found, MIB),  # a mix may have hundreds of these sources
             files=[each.file for each in stored],
             stamps=[f"{self.length} {each.dtype}" for each in stored],
             file_rows=[each.shape[0] for each in stored],
