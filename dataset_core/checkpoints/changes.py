@@ -10,7 +10,7 @@ A change there must wait for those rows, by a replay. Where it cannot, they have
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dataset_core.checkpoints import parts, places
 from dataset_core.checkpoints.parts import Part
@@ -180,7 +180,7 @@ class Changes:
         rows = math.ceil((state["row"] + owed) / size) * size
         return replace(below, owed=rows, through=through * within, past="")
 
-    def _history(self, saved: Record, changed: bool, above: Above) -> tuple[tuple[int, object], ...]:
+    def _history(self, saved: Record, changed: bool, above: Above) -> tuple[tuple[int, Any], ...]:
         """A node's earlier settings, as far as a replay above it can ask for them."""
         earlier = [*saved.get("earlier", ()), *[(self.era, saved["setting"])] * changed]
         return tuple((last, setting) for last, setting in earlier if last >= self._oldest(above))
@@ -231,8 +231,8 @@ class Changes:
         read = {name for phases in settings for _, pairs in phases for name, weight in pairs if weight}
         place = {name: i for i, name in enumerate(before)}
 
-        def then_of(key: str, name: str, default: object = None) -> State:
-            return state[key][place[name]] if state and name in place else default  # type: ignore[return-value]
+        def then_of(key: str, name: str, default: object = None) -> Any:
+            return state[key][place[name]] if state and name in place else default
 
         made, rows = [], []
         for each in new.inputs:
@@ -251,7 +251,10 @@ class Changes:
             self.parked.append({"path": [*path, name], "lap": f"{above.lap:x}", **kept})
         change = next(filter(None, (each.change for each in made)), None)
         change = change or (None if saved["setting"] == node.setting else (path, "the weights of `mix` have changed"))
-        earlier = self._history(saved, change is not None, above)
+        earlier = tuple(  # an input that is left out has no share in a replay, even if it is back by then
+            (last, [[row, [pair for pair in pairs if pair[0] in node.keys]] for row, pairs in phases])
+            for last, phases in self._history(saved, change is not None, above)
+        )
         node = replace(node, inputs=tuple(each.node for each in made), earlier=earlier)
         if state is None:
             return Made(node, None, change)
@@ -260,7 +263,7 @@ class Changes:
         # An input that has ended may have grown since. With no replay to wait for, it is asked again at once.
         changed_in = [last for last, _ in saved.get("earlier", ())] + [self.era] * (change is not None)
         if ended and any(state.get("era", 0) <= last < self._oldest(above) for last in changed_in):
-            ended, lists["taken"] = [], [0] * len(made)  # type: ignore[list-item]
+            ended, lists["taken"] = [], [0] * len(made)
         return Made(node, {**state, **lists, "ended": ended, "rows": rows, "of": [m.state for m in made]}, change)
 
     def _unpark(self, path: Path, lap: int) -> Record | None:

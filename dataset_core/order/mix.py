@@ -47,7 +47,7 @@ class _Phase(NamedTuple):
 def _phases(node: Node, phases: Phases) -> list[_Phase]:
     numbers, made = {key: i for i, key in enumerate(node.keys)}, []
     for row, pairs in phases:
-        weights = {numbers[key]: weight for key, weight in pairs if key in numbers and weight}
+        weights = {numbers[key]: weight for key, weight in pairs if weight}
         made.append(_Phase(row, [weights.get(i, 0.0) for i in numbers.values()], list(weights)))
     return made
 

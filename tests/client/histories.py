@@ -118,6 +118,7 @@ def check_a_random_history(service, tmp_path, reader, seed):
         steps = None if last and not endless else rng.randint(1, 4 + 20 * last)
         weights = {name: rng.randint(1, 4) for name in names}
         mixed = dc.mix({name: corpora[name].pipeline for name in names}, weights, name_column="from")
+        mixed = mixed.take(330) if endless else mixed  # more than is read, and far less than would be computed ahead
         rows, state, figures = reader(service, rng, AFTER[after](mixed).batch(None, "pad", global_size=8), state, steps)
         state = json.loads(json.dumps(state, sort_keys=True))
         for row in rows:

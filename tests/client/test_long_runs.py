@@ -74,9 +74,9 @@ def test_weights_that_do_not_fit_the_names_are_refused(arguments, message):
 # ---- Changes that lose nothing
 
 
-@pytest.mark.parametrize("seed", [7, 22])  # tests/interop/system has many more
-def test_no_row_of_a_pass_is_lost_or_repeated_whatever_changes(tmp_path, seed):
-    histories.check_a_random_history(None, tmp_path, histories.in_this_process, seed)
+def test_no_row_of_a_pass_is_lost_or_repeated_whatever_changes(tmp_path):
+    """tests/interop/system has many more seeds, and several consumers."""
+    histories.check_a_random_history(None, tmp_path, histories.in_this_process, seed=22)
 
 
 @pytest.mark.parametrize("pack_first", [True, False])
@@ -137,13 +137,13 @@ def test_a_run_with_added_files_resumes_exactly_and_its_next_epoch_reads_them_al
 
 def test_the_error_shows_what_differs_and_each_input_goes_on_or_starts_again(service, tmp_path, caplog):
     def pipeline(length, seed):
-        web = read(tmp_path).shuffle(window_rows=64).map(tokens).pack(length, "tokens", segments=False)
+        web = read(tmp_path, "npy").shuffle().map(tokens).pack(length, "tokens", segments=False)
         inputs = {"web": web.map(lambda row: {"id": row["tokens"]}), "same": dc.range(-50, 0)}
         inputs["books"] = dc.range(-150, -100).shuffle(seed)
         listed = {name: each.map(lambda row: {"id": np.ravel(row["id"]).tolist()}) for name, each in inputs.items()}
         return dc.mix(listed)
 
-    write(tmp_path, "x", range(2000))
+    write(tmp_path, "x", range(2000), "npy")
     head, state, _ = run(service, pipeline(8, 0), steps=30)
     with pytest.raises(dc.CheckpointError, match='changed="continue"') as refusal:
         run(service, pipeline(16, 1), state)
@@ -151,7 +151,7 @@ def test_the_error_shows_what_differs_and_each_input_goes_on_or_starts_again(ser
         "- input 'web'",
         "- input 'books'",
     ]
-    assert "pack(8, " in str(refusal.value) and "read_parquet" not in str(refusal.value)
+    assert "pack(8, " in str(refusal.value) and "read_numpy" not in str(refusal.value)
     with pytest.raises(ValueError, match="names 'wbe'"):
         run(service, pipeline(16, 1), state, changed={"wbe": "continue"})
     with caplog.at_level(logging.WARNING):
@@ -165,7 +165,7 @@ def test_the_error_shows_what_differs_and_each_input_goes_on_or_starts_again(ser
 
 
 def test_a_mended_filter_continues_after_the_group_that_it_had_begun(service, tmp_path):
-    source = dc.read_parquet(write(tmp_path, "x", range(1000))).shuffle(window_rows=64)
+    source = dc.read_json(write(tmp_path, "x", range(600), "jsonl")).shuffle()
     head, state, _ = run(service, source.filter(lambda row: row["id"] % 9).batch(5), steps=3)
     mended = source.filter(lambda row: row["id"] % 2).batch(5)
     with pytest.raises(dc.CheckpointError, match='changed="continue"'):
