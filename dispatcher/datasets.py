@@ -19,12 +19,18 @@ UNUSED_SECONDS = 10.0
 class Registered(Task):
     """As a task, it is described."""
 
-    record: pb.Dataset
+    record: pb.Dataset  # without its plan, as any part of a message keeps all of it in memory
+    plan: bytes
     used: float
     attempts: list[Attempt] = field(default_factory=list)
     durable: bool = False
     had_job: bool = False
     _tenant: Tenant = field(default_factory=Tenant)
+
+    def whole(self) -> pb.Dataset:
+        whole = pb.Dataset(plan=self.plan)
+        whole.MergeFrom(self.record)
+        return whole
 
     @property
     def tenant(self) -> Tenant:
@@ -78,7 +84,9 @@ class Datasets:
     def register(self, record: pb.Dataset, now: float) -> None:
         if record.uid in self.by_uid:
             return
-        dataset = Registered(record, now)
+        fields = {each.name: value for each, value in record.ListFields()}
+        plan = fields.pop("plan", b"")
+        dataset = Registered(pb.Dataset(**fields), plan, now)
         self._check_id(dataset)
         self.by_uid[record.uid] = dataset
         if not dataset.settled:
@@ -143,7 +151,7 @@ class Datasets:
 
     def store(self, dataset: Registered) -> None:
         dataset.durable = True
-        self._outbox.records["dataset", dataset.record.uid] = dataset.record.SerializeToString()
+        self._outbox.records["dataset", dataset.record.uid] = dataset.whole().SerializeToString()
 
     def sweep(self, in_use: set[Registered], now: float) -> set[str]:
         """Removes unused datasets that have no id. Returns the uids that workers should keep loaded."""
@@ -155,9 +163,7 @@ class Datasets:
                 active.add(uid)
             elif self.by_id.get(dataset.record.id) is not dataset:
                 del self.by_uid[uid]
-                # Its ended jobs lie in cycles that are seldom collected, and a message frees nothing while it lives.
-                dataset.record.ClearField("plan")
-                dataset.record = pb.Dataset.FromString(dataset.record.SerializeToString())
+                dataset.plan = b""  # its ended jobs lie in cycles that are seldom collected
                 self.unsettled.pop(dataset, None)
                 if dataset.durable:
                     self._outbox.records["dataset", uid] = None

@@ -291,6 +291,6 @@ class Scheduler:
         worker, uid = attempt.slot.worker, dataset.record.uid
         orders = self._outbox.to_worker(worker.id)
         if worker.datasets.get(uid) != dataset.settled:
-            orders.datasets.append(dataset.record)
+            orders.datasets.append(dataset.whole())
             worker.datasets[uid] = dataset.settled
         return orders.assignments.add(ticket=attempt.ticket, executor=attempt.slot.number, dataset_uid=uid)

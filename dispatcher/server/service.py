@@ -86,9 +86,7 @@ class Service(DispatcherServicer):
                     workers=sum(map(placement.describers(dataset.record.opening), state.cluster.workers.values()))
                 )
                 if dataset.settled:
-                    reply.dataset.CopyFrom(dataset.record)
-        if request.without_plan and reply.HasField("dataset"):
-            reply.dataset.ClearField("plan")
+                    reply.dataset.CopyFrom(dataset.record if request.without_plan else dataset.whole())
         return reply
 
     def DeleteDataset(self, request: pb.DatasetQuery, context: grpc.ServicerContext) -> pb.Empty:
