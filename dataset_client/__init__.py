@@ -25,6 +25,7 @@ from dataset_core.errors import (
 from dataset_core.net.security import TLS
 from dataset_core.pipeline.building import Pipeline
 from dataset_core.pipeline.combining import concat, mix
+from dataset_core.pipeline.combining import zipped as zip
 from dataset_core.pipeline.readers import (
     IndexedSource,
     Listing,
@@ -99,4 +100,5 @@ __all__ = [
     "register_dataset",
     "save",
     "shutdown",
+    "zip",
 ]

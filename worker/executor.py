@@ -22,6 +22,7 @@ from dataset_core.order.blocks import Known
 from dataset_core.order.outline import Share
 from dataset_core.protos import service_pb2 as pb
 from worker import growth
+from worker.cache_files import CacheFiles
 from worker.inputs import Access, Inputs
 from worker.loading import Loader
 from worker.store import STREAM_END_BYTES
@@ -40,6 +41,7 @@ class Job(NamedTuple):
     name_only: bool = False  # say what the assignment is, without running it
     local: Mapping[int, tuple[int, int]] = {}  # the offsets and sizes of its inputs in this worker's store
     access: Access | None = None  # if some are elsewhere
+    folders: Mapping[str, str] = {}  # this worker's, within those that a `cache` names
 
 
 class _Lengths(list[int]):
@@ -80,8 +82,10 @@ class Executor:
             computer = runner.computer(start.outline, share, start.epoch)
             if job.name_only:
                 return pb.Report(crash=computer.places.of_block(block))
-            with self._inputs.of(task, job.local, job.access) as fetch:
-                computed = computer.compute(block, fetch, math.inf if block.outcome else task.seconds)
+            files = CacheFiles(job.folders, start.outline, block)
+            if (computed := files.read()) is None:
+                with self._inputs.of(task, job.local, job.access) as fetch:
+                    files.write(computed := computer.compute(block, fetch, math.inf if block.outcome else task.seconds))
             began = time.perf_counter()
             computed.outcome.bytes = self._write(computed.batch) if len(computed.batch) else 0
             return pb.Report(outcome=computed.outcome, seconds=[*computed.seconds, time.perf_counter() - began])

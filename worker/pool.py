@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from dataset_core.errors import DataServiceError, UnavailableError, to_failure
 from dataset_core.processes import shortage
 from dataset_core.protos import service_pb2 as pb
-from worker import resources
+from worker import cache_files, resources
 from worker.executor import Job
 from worker.forks import END_SECONDS, Templates
 from worker.hosts import Crash, Host, Hosts, ProcessHosts, ThreadHosts
@@ -33,6 +33,8 @@ _log = logging.getLogger("dataset_service.worker")
 class _Dataset:
     record: bytes  # without its plan
     hosts: Hosts
+    outline: str
+    folders: dict[str, str] = field(default_factory=dict)  # for its `cache`, from its first executor on
     forgotten: bool = False
 
 
@@ -136,7 +138,7 @@ class Pool:
         if (dataset := self._datasets.get(record.uid)) is None:
             templates, store = self._templates, self._store
             hosts = ProcessHosts(record, store, templates) if templates else ThreadHosts(record, store)
-            dataset = self._datasets[record.uid] = _Dataset(b"", hosts)
+            dataset = self._datasets[record.uid] = _Dataset(b"", hosts, record.outline)
         record.ClearField("plan")
         dataset.record = record.SerializeToString()
 
@@ -150,6 +152,10 @@ class Pool:
                 elif executor:
                     lane.executors.pop(dataset).host.close()
             dataset.hosts.close()
+            if dataset.folders:  # there may be very many files
+                self._threads = [thread for thread in self._threads if thread.is_alive()]
+                self._threads.append(threading.Thread(target=cache_files.remove, args=(dataset.folders.values(),)))
+                self._threads[-1].start()
 
     def _drop(self, tickets: set[int], abort: Collection[int]) -> None:
         for lane in self._lanes:
@@ -207,7 +213,7 @@ class Pool:
                 job, executor.record = job._replace(dataset=dataset.record), dataset.record
         report = None
         try:
-            report = executor.host.run(job)
+            report = executor.host.run(job._replace(folders=dataset.folders))
             return report
         finally:
             with self._lock:
@@ -218,6 +224,7 @@ class Pool:
     def _start(self, lane: _Lane, dataset: _Dataset) -> _Executor:
         if dataset.forgotten:
             raise Crash("its job has ended")
+        dataset.folders = dataset.folders or cache_files.make_folders(dataset.outline)
         if self._templates and sum(len(each.executors) for each in self._lanes) >= self._most_executors:
             idle = [(e, each) for each in self._lanes for e in each.executors.values() if e is not each.current]
             for oldest, owner in sorted(idle, key=lambda pair: pair[0].used)[:1]:

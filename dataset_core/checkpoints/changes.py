@@ -7,6 +7,7 @@ A stage may be part of the way through a group or a window, whose rows are then 
 A change there must wait for those rows, by a replay. Where it cannot, they have to be passed over.
 """
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -277,6 +278,10 @@ class Changes:
     def _continued(
         self, path: Path, old: Record, new: Part, editions: list[Edition], state: State, above: Above
     ) -> Made:
+        ops = {*itertools.chain(*_ops(old, new))} & {"window", "shard", "enumerate"}
+        if ops or any(node.cache is not None for node in new.nodes):
+            self.refusals.append((path, f"it cannot continue through `{min(ops, default='cache')}`, only restart"))
+            return Made(new.nodes[0], None)
         place, bottom = places.Place.of(old["nodes"], state), new.nodes[-1]
         lap = place.lap(new.nodes, above.lap)
         note = f"passes over {'up to ' * bool(place.lost)}{place.lost:,} rows"

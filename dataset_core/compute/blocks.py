@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from dataset_core import limits
 from dataset_core.arrays import picks
 from dataset_core.arrays.types import fixed_shape
-from dataset_core.compute import origins, released
+from dataset_core.compute import folding, origins, released
 from dataset_core.compute.batches import with_valid
 from dataset_core.compute.chain import Chain, Passage
 from dataset_core.compute.describe import Prepared, check_row_size, common_schema
@@ -30,6 +30,7 @@ from dataset_core.errors import DataServiceError, changed_rows, from_failure, to
 from dataset_core.order.blocks import Block, BlockId, handy_rows, is_same
 from dataset_core.order.cursor import Context, Sink, tally
 from dataset_core.order.cutting import OVERRUN
+from dataset_core.order.folds import FOLDS, Folded
 from dataset_core.order.outline import Node
 from dataset_core.order.stream import Stream, pass_lap
 from dataset_core.plan.plan import Plan
@@ -99,6 +100,8 @@ class Computer:
                 adding = origins.Origins(source, splits, schema, prepared.starts[number]) if node.origin else None
                 self._scans[node.number] = Scan(node, stream.spans(node), source, splits, schema, self._skips, adding)
                 schema = origins.added_to(schema) if adding else schema
+            elif node.op in FOLDS:
+                schema = folding.schema_of(node, [self._schemas[each.number][-1] for each in node.inputs])
             else:
                 schema = common_schema([self._schemas[each.number][-1] for each in node.inputs])
                 schema = with_valid(schema) if node.op == "steps" and len(schema) else schema
@@ -107,6 +110,9 @@ class Computer:
         self.places = Places(stream, self._scans, lambda node: chain_of(node).stages)
         self._wanted: dict[int, pa.Schema] = {}  # the columns, in the order that a node's reader has them
         self._note_reader(stream.outline.root, None)
+        self._keys = {node.inputs[0].number: node.key for node in self._nodes if node.op == "window" and node.key}
+        cached = (node for node in self._nodes if node.cache is not None)
+        self._once = {each.number for node in cached for each in node.walk()}  # the nodes that serve every epoch
         self._own: dict[tuple[BlockId, int, str], pa.RecordBatch] = {}  # inputs that it had to compute itself
 
     def compute(self, block: Block, fetch: Fetch, seconds: float = math.inf) -> Computed:
@@ -135,7 +141,10 @@ class Computer:
         schemas = self._schemas[node.number]
         self._wanted[node.number] = wanted = schemas[-1] if wanted is None else wanted
         for each in node.inputs:
-            self._note_reader(each, None if node.op == "steps" else schemas[0] if node.stages else wanted)
+            self._note_reader(each, None if node.op in ("steps", *FOLDS) else schemas[0] if node.stages else wanted)
+
+    def _epoch_of(self, node: Node) -> int:
+        return 0 if node.number in self._once else self.epoch
 
     def _seeds(self, node: Node, block: BlockId) -> Sequence[int | None]:
         stages = self._chain_of(node).stages
@@ -158,7 +167,7 @@ class Computer:
         run = BlockRun(
             scan.split(block).label, scan.place(block), self._skips, lambda row: scan.trace(block, int(numbers[row]))
         )
-        run.epoch, run.failure, reading = self.epoch, read.failure, time.perf_counter() - began
+        run.epoch, run.failure, reading = self._epoch_of(node), read.failure, time.perf_counter() - began
         passage = self._chain_of(node).run(read.batch, run, self._seeds(node, block), self._schemas[node.number][1:])
         first_skipped = read.first_skipped or run.first_skipped
         outcome = pb.Outcome(
@@ -176,14 +185,10 @@ class Computer:
 
     def _gather(self, node: Node, block: Block, fetch: Fetch, seconds: float) -> Computed:
         began, chain, group = time.perf_counter(), self._chain_of(node), self.stream.group_rows(node)
-        cursor, sink = self.stream.below(block.id, block.anchor, block.known), Sink(listed=True)
-        if cursor.advance(block.input_rows, sink) != block.input_rows:
-            raise cursor.context.failure or DataServiceError("a block's anchor does not lead to its rows")
-        self._own = {key: rows for key, rows in self._own.items() if self._is_still_of_use(key[0], sink)}
-        below, seeds = node.inputs[0], self._seeds(node, block.id)
-        inputs = Gathering(sink, lambda pieces: self._get(pieces, fetch), borrowed=below.has_blocks)
+        below, seeds, inputs = node.inputs[0], self._seeds(node, block.id), self._inputs(node.inputs[0], block, fetch)
         run = BlockRun("", "", self._skips, functools.partial(self.places.of_row, inputs), block.id.part, group)
-        run.epoch, run.draw_rows, run.most_seconds = self.epoch, node.sizes.draw_rows or group, OVERRUN * seconds
+        run.epoch, run.most_seconds = self._epoch_of(node), OVERRUN * seconds
+        run.draw_rows = node.sizes.draw_rows or group
         # The rows of a source with random access are read slice by slice, as their size is not known.
         whole = self._take(node, inputs, 0, block.input_rows) if below.has_blocks or below.sizes.sequential else None
         made, stop = _Output(chain.stages, node.row_bytes), 0
@@ -201,11 +206,24 @@ class Computer:
             if seconds < math.inf and (made.rows > made.most_rows or time.perf_counter() - began > run.most_seconds):
                 break
         done = block.input_rows if run.failure else stop if run.stop is None else run.stop
-        outcome = self._outcome(node, run, np.concatenate(made.origins), done)
+        outcome = self._outcome(node, run, sources := np.concatenate(made.origins), done)
         outcome.buckets, rows_made = made.buckets, made.batch()
+        if (key := self._keys.get(node.number)) and len(rows_made):
+            name, first = self.places.of_first_row(node, inputs)
+            outcome.runs = folding.runs_of(rows_made[key], name, None if first is None else sources + first)
         return Computed(
             rows_made, outcome, [time.perf_counter() - began - sum(made.seconds), *made.seconds], run.failure
         )
+
+    def _inputs(self, below: Node, block: Block, fetch: Fetch) -> Gathering:
+        cursor, get = self.stream.below(block.id, block.anchor, block.known), functools.partial(self._get, fetch=fetch)
+        sink = (Folded if below.op in FOLDS else Sink)(listed=True)
+        if cursor.advance(block.input_rows, sink) != block.input_rows:
+            raise cursor.context.failure or DataServiceError("a block's anchor does not lead to its rows")
+        self._own = {key: rows for key, rows in self._own.items() if self._is_still_of_use(key[0], sink)}
+        if isinstance(sink, Folded):
+            return folding.Folding(below, sink, get, block.id.part)
+        return Gathering(sink, get, borrowed=below.has_blocks)
 
     def _take(self, node: Node, inputs: Gathering, start: int, stop: int) -> pa.RecordBatch:
         below = node.inputs[0]

@@ -13,15 +13,16 @@ import pyarrow as pa
 
 from dataset_core import limits
 from dataset_core.arrays import picks, surprises
-from dataset_core.compute import origins, sizes
+from dataset_core.compute import folding, origins, sizes
 from dataset_core.compute.batches import filler_row, with_valid
 from dataset_core.compute.bundles import FEWEST_BUNDLES, bundle_size, bundled
 from dataset_core.compute.chain import Chain
-from dataset_core.compute.gathering import as_steps, in_order_of
+from dataset_core.compute.gathering import in_order_of
 from dataset_core.compute.samples import Sample, Trial, read_samples
 from dataset_core.compute.sizes import Measures, SourceSizes
 from dataset_core.errors import DataServiceError, LimitError, SchemaError, SourceError
 from dataset_core.order.blocks import Spans
+from dataset_core.order.folds import FOLDS
 from dataset_core.order.outline import Node, Outline
 from dataset_core.plan import catalog, names
 from dataset_core.plan.levels import outline_of, topped
@@ -30,6 +31,7 @@ from dataset_core.protos import service_pb2 as pb
 from dataset_core.snapshots.writer import Write
 from dataset_core.sources.base import Listing, Source, Split
 from dataset_core.stages import packing, sequences
+from dataset_core.stages.bucketing import as_steps
 from dataset_core.stages.builtin import Select, Shuffle
 
 
@@ -133,6 +135,13 @@ class Describer:
         """The schema of a node's stream, and samples of it."""
         if node.op == "scan":
             schema, samples = self._scan(node, outline)
+        elif node.op in FOLDS:
+            schemas, each = zip(*(self._visit(inner, outline) for inner in node.inputs), strict=True)
+            schema, size = folding.schema_of(node, schemas), sum(self.measures[n.number].row_bytes for n in node.inputs)
+            size *= node.count or 1
+            check_row_size(size, f"the rows of `{node.op}`")
+            self.measures[node.number] = Measures(size, size)
+            return schema, folding.samples_of(node, each)
         else:
             inputs = [self._visit(each, outline) for each in node.inputs]
             schema = common_schema([each for each, _ in inputs])
@@ -152,7 +161,7 @@ class Describer:
             schema = write.receipts(surprises.visible(schema), self._sources, self._listings, read)
             self._prepared.learned[node.stages[0]] = schema
             return schema, iter(())
-        trial = Trial(self._chain_of(node), schema, samples, self._plan.skip_budget)
+        trial = Trial(self._chain_of(node), schema, samples, self._plan.skip_budget, real=not node.uses(*FOLDS))
         self._prepared.learned.update(zip(node.stages, trial.learned, strict=True))
         measures = self.measures[node.number] = trial.measures()
         check_row_size(0 if node.wrapped else measures.row_bytes, "the first rows")

@@ -12,7 +12,7 @@ from dataset_core.order.cursor import Sink
 from dataset_core.order.outline import Bucketing
 from dataset_core.order.permutations import ROW_BITS, Refs
 from dataset_core.order.windows import BUCKET_SHIFT, FILLER
-from dataset_core.stages.bucketing import as_steps as as_steps
+from dataset_core.stages.bucketing import as_steps
 
 Piece = tuple[Block, Rows]
 #: Gives those pieces that are stored within reach. They need stay valid only until the block is computed.
@@ -45,6 +45,10 @@ class Gathering:
     def rows(self, start: int, stop: int) -> pa.RecordBatch:
         """In memory that the stages may change."""
         return self._gather(self._refs[start:stop], None)
+
+    def at(self, places: Refs) -> pa.RecordBatch:
+        refs = self._refs
+        return self._gather(places + refs.start if isinstance(refs, range) else refs[places], None)
 
     def steps(self, start: int, stop: int, filler: pa.RecordBatch, bucketing: Bucketing | None) -> pa.RecordBatch:
         refs = np.asarray(self._refs[start:stop])

@@ -1,5 +1,6 @@
 """Computing blocks in this process, when a cursor asks for them."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from dataset_core.arrays import picks
 from dataset_core.compute.gathering import Piece
+from dataset_core.compute.sizes import MOST_WINDOW_BYTES
 from dataset_core.errors import DataServiceError, to_failure
 from dataset_core.order.blocks import Block, BlockId, State
 from dataset_core.order.cutting import BLOCK_SECONDS, Cost, cut_block
@@ -57,10 +59,14 @@ class OnDemand:
         return [None if batch is None else picks.cut(batch, rows) for batch, rows in batches]
 
     def keep_only(self, blocks: Sequence[Block]) -> None:
-        """Frees the other blocks of their levels."""
+        """Frees the other blocks of their levels, but for the first of a cached one."""
         kept = set(blocks)
         for node in {block.id.node for block in blocks}:
-            for block in [block for block in self._held[node].values() if block not in kept]:
+            spare = [block for block in self._held[node].values() if block not in kept]
+            if self._stream.outline.nodes[node].cache is not None:
+                sizes = itertools.accumulate(block.outcome.bytes if block.outcome else 0 for block in spare)
+                spare = [block for block, size in zip(spare, sizes, strict=True) if size > MOST_WINDOW_BYTES]
+            for block in spare:
                 block.batch = self._held[node].pop(block.id).batch = None
 
     def original(self, error: DataServiceError) -> DataServiceError:

@@ -45,14 +45,28 @@ class Places:
             return scan.trace(block.id, block.outcome.first_row + row)
         return scan.trace(block.id, int(scan.numbers(block.id, range(row, row + 1))[0]))
 
+    def of_first_row(self, node: Node, inputs: Gathering) -> tuple[str, int | None]:
+        """What a block's input rows come from, and the number there of the first, if the others follow it."""
+        block, row = inputs.origin(0) or (None, 0)
+        if block and (found := self._in_source(node, block)):
+            return found[0], found[1] + row
+        return f"the stream from {self._stream.scans[next(node.walk()).count or 0].summary}", None
+
+    def _in_source(self, node: Node, block: Block) -> tuple[str, int] | None:
+        below, outcome = node.inputs[0], block.outcome
+        if not (node.aligned and outcome and (below.indexed or below.shuffled != "rows")):
+            return None
+        scan = self._scans[below.number]
+        first = scan.split(block.id).first_row + outcome.first_row if below.stored else scan.first_row(block.id)
+        return scan.name(block.id), first
+
     def _words(self, node: Node, blocks: Sequence[Block], first: int, count: int) -> tuple[str, str]:
         """`first` is the place of the first row in the first block."""
         if not blocks or (scan := self._scans.get(blocks[0].id.node)) is None:
             return "", f"{count} rows from {self._stream.scans[next(node.walk()).count or 0].summary}"
-        block, below = blocks[0], node.inputs[0]
-        file, outcome = scan.split(block.id).label, block.outcome
-        if node.aligned and outcome and (below.indexed or below.shuffled != "rows"):
-            first += scan.split(block.id).first_row + outcome.first_row if below.stored else scan.first_row(block.id)
-            return file, f"rows {first} to {first + count - 1} of {scan.name(block.id)}"
+        block = blocks[0]
+        file = scan.split(block.id).label
+        if found := self._in_source(node, block):
+            return file, f"rows {found[1] + first} to {found[1] + first + count - 1} of {found[0]}"
         others = f" and {len(blocks) - 1} other places" if len(blocks) > 1 else ""
         return file, f"{count} rows from {scan.place(block.id)}{others}"

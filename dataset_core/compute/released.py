@@ -92,8 +92,8 @@ class _Lowering:
             return Node(
                 "scan", next(self._source_numbers), indexed=isinstance(source, IndexedSource), keeps_count=False
             )
-        if written.op == "batch":
-            raise ValueError("a stage follows `batch`")
+        if written.op not in ("stage", "take", "skip", "repeat", "mix", "concat", "buckets"):
+            raise ValueError("a stage follows `batch`, or they had no such call")
         if stage := written.stage:
             return self._extended(inputs[0], stage, next(self._stage_numbers))
         node = Node(written.op, written.count, inputs, written.weights, written.until)

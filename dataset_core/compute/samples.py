@@ -108,7 +108,11 @@ def _shown(passage: Passage) -> list[pa.Schema | None]:
 class Trial:
     """One level's stages on the samples of its input."""
 
-    def __init__(self, chain: Chain, schema: pa.Schema, samples: Iterator[Sample], skip_budget: int) -> None:
+    def __init__(
+        self, chain: Chain, schema: pa.Schema, samples: Iterator[Sample], skip_budget: int, *, real: bool = True
+    ) -> None:
+        """Unless the samples are `real` rows, that a filter drops them all says nothing."""
+        self._patience = PATIENCE_ROWS if real else 0
         self._chain, self._stages, self._samples, self._seconds = chain, chain.stages, samples, math.inf
         self._best, self._file = Passage([no_rows(schema)]), ""
         schemas_after(self._stages, schema, itertools.repeat(None))  # an unknown column is reported before any row
@@ -161,7 +165,9 @@ class Trial:
         needed = [i + 1 for i, stage in enumerate(self._stages) if stage.learns_schema or stage.fewest_outputs]
         for batch, file in self._samples:
             # Rows that a filter drops show the types as well as others, unless the function cannot take them.
-            for filters in (True, False)[: 1 + (seen >= PATIENCE_ROWS)] if len(batch) else ():
+            for filters in (True, False)[: 1 + (seen >= self._patience)] if len(batch) else ():
+                if not (filters or self._patience) and best_score[1]:
+                    break
                 passage, block = self._run(batch, file, filters=filters)
                 schemas_after(self._stages, schema, _shown(passage))
                 if block.failure and filters:

@@ -113,6 +113,8 @@ def unsettled(bundle: int) -> Sizes:
 def _is_tiny(node: Node, stream: Stream, measures: Mapping[int, Measures]) -> bool:
     rows = sum(stream.spans(each).rows for each in node.walk() if each.op == "scan")
     expansion = math.prod(max(1.0, measures[each.number].expansion) for each in node.walk())
+    if any(each.cache is not None for each in node.walk()):
+        return False
     return rows * expansion <= DRAW_ROWS and node.counts == "rows" and not node.inputs[0].uses("repeat", "mix")
 
 

@@ -46,6 +46,8 @@ class Cost:
         """A block that consumers read holds whole batches, unless one would take far too long or too much room."""
         group, batch = stream.group_rows(node), stream.share.in_rows_of(node.inputs[0]).size
         rows = min(seconds / max(self.seconds, 1e-9), handy_rows(self.bytes), most)
+        if node.inputs[0].has_blocks:  # all that it passes must be in the stores at once
+            rows = min(rows, OVERRUN * handy_rows(self.bytes) / node.inputs[0].stride)
         if node.inputs[0].sizes.sequential and not node.inputs[0].stored:  # it reads a whole split in any case
             return math.ceil(node.inputs[0].sizes.block_rows / group) * group
         if node.number in stream.top_nodes and node.op == "level":

@@ -61,6 +61,8 @@ class Node:
     - "level": ranges of its input, each gathered and put through `stages`
     - "passes": a `repeat` of so few rows that a block holds whole passes
     - "steps": its input, filled up or cut to whole steps
+    - "window": `count` rows of one `key`, every `shift` rows; "shard": every `shift`-th row from `start` on
+    - "zip", whose inputs may be its `fields`, or "enumerate", which adds the column `key`
     - "shuffle" (of `count` rows at a time, if that was asked for), "buckets" (`count` of them),
       "mix", "concat", "repeat", "take" or "skip"
     """
@@ -72,6 +74,10 @@ class Node:
     until: str = "all"  # or "first": which of its inputs a mix outlasts
     names: tuple[str, ...] = ()  # of a mix's inputs, if they have any
     schedule: tuple[tuple[int, tuple[float, ...]], ...] = ()  # a mix's later weights, by the row that they begin at
+    fields: tuple[str, ...] = ()
+    shift: int = 1
+    key: str = ""
+    cache: str | None = None  # of a level that is computed once for all passes: its folder, or "" for the stores
     stages: tuple[int, ...] = ()  # by their numbers in the plan
     seed: int = 0
     salt: int = 0  # sets the draws of one input of `mix` or `concat` apart from the others'
@@ -131,7 +137,7 @@ class Node:
     @property
     def keys(self) -> tuple[str, ...]:
         """What its inputs are known by."""
-        return self.names or tuple(map(str, range(len(self.inputs))))
+        return self.names or self.fields or tuple(map(str, range(len(self.inputs))))
 
     @functools.cached_property
     def setting(self) -> Any:
@@ -167,10 +173,19 @@ class Node:
         return self.stored if self.op in ("scan", "level", "passes") else any(n.has_blocks for n in self.inputs)
 
     @property
+    def stride(self) -> float:
+        """How many rows of the blocks beneath it are passed for each of its own."""
+        if self.op in ("scan", "level", "passes"):
+            return 1
+        return self.shift * max(node.stride for node in self.inputs)
+
+    @property
     def contiguous(self) -> bool:
         """Whether its stream is ranges of stored blocks, end to end."""
         if self.op in ("concat", "repeat", "take", "skip"):
             return all(node.contiguous for node in self.inputs)
+        if self.cache is not None:  # a trainer may write to the block that it gets
+            return False
         return self.op in ("level", "passes") or (self.op == "scan" and self.stored and self.sizes.window_blocks <= 1)
 
     @property
@@ -280,7 +295,8 @@ class Outline:
     @functools.lru_cache(64)
     def from_json(text: str) -> "Outline":
         def node(fields: dict[str, Any]) -> Node:
-            tuples = {name: tuple(fields.get(name, ())) for name in ("shards", "weights", "names", "stages", "labels")}
+            lists = ("shards", "weights", "names", "fields", "stages", "labels")
+            tuples = {name: tuple(fields.get(name, ())) for name in lists}
             tuples["schedule"] = tuple((row, tuple(weights)) for row, weights in fields.get("schedule", ()))
             tuples["earlier"] = tuple(map(tuple, fields.get("earlier", ())))
             tuples["editions"] = tuple(

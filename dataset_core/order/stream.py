@@ -11,6 +11,7 @@ from dataset_core.order.budgets import Budget, Budgeted
 from dataset_core.order.cursor import Context, Cursor, Ledger, Sink
 from dataset_core.order.editions import AllSpans, Grown
 from dataset_core.order.eras import restored, unwrapped
+from dataset_core.order.folds import Sliding, Zip
 from dataset_core.order.level import LevelCursor
 from dataset_core.order.mix import Mix, rows_until_first_ends
 from dataset_core.order.outline import Node, Outline, Share
@@ -100,7 +101,10 @@ class Stream:
         if node.op == "scan":
             return ScanCursor(context, node, copy, lap)
         if node.op in ("level", "passes"):
-            return LevelCursor(context, node, copy, lap)
+            return LevelCursor(context, node, copy, lap if node.cache is None else 0)
+        if node.op == "zip":
+            lengths = list(map(self.length, node.inputs))
+            return Zip(context, node, lambda i: self.build(node.inputs[i], context, copy, lap), lengths)
         if node.op == "mix":
             return Mix(context, node, lambda c, i: self.build(node.inputs[i], c, copy, lap))
         if node.op in ("concat", "repeat"):
@@ -113,6 +117,8 @@ class Stream:
             return Series(context, node, child, lambda state: self.tallies(node, state, copy, lap))
         below = windows.Below(lambda: self.build(node.inputs[0], context, copy, lap), node.inputs[0].exact)
         unit, step = self._unit(node), self.share.step
+        if node.op in ("window", "shard"):
+            return Sliding(node, below.build, copy, lap)
         if node.op == "steps":
             return windows.Steps(below, step, self.share.remainder)
         if node.op == "shuffle":
@@ -183,6 +189,10 @@ class Stream:
             return None
         if node.op == "scan":
             return self.spans(node).rows
+        if node.op == "zip":
+            return min(lengths)
+        if node.op in ("window", "shard") and lengths[0] < math.inf:
+            return len(range(node.start, int(lengths[0]) - (node.count or 1) + 1, node.shift))
         if node.schedule:  # it ends where it does by that, unless every input is read to its end
             whole = node.until == "all" and sum(map(bool, node.schedule[-1][1])) == len(lengths)
             return sum(lengths) if whole or not exactly else None
@@ -210,5 +220,5 @@ def inputs_at(node: Node, state: State | None, lap: int) -> list[tuple[Node, Sta
         return []
     if isinstance(state["of"], list):
         return [(inner, its, lap) for inner, its in zip(node.inputs, state["of"], strict=True)]
-    lap = pass_lap(node, lap, state["pass"]) if node.op == "repeat" else lap
+    lap = pass_lap(node, lap, state["pass"]) if node.op == "repeat" else lap if node.cache is None else 0
     return [(node.inputs[state["pass"] if node.op == "concat" else 0], state["of"], lap)]

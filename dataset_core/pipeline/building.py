@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, TypeAlias, cast
@@ -204,6 +205,35 @@ class Pipeline:
         """`count` passes, or endless ones, each with its own shuffle and random draws."""
         return self._call("repeat", None if count is None else checks.integer("count", count))
 
+    def window(self, size: int, shift: int = 1, *, key: str | None = None) -> "Pipeline":
+        """A row for every `size` rows in turn, starting every `shift` rows. Each column gains a first dimension.
+
+        With `key`, they start afresh wherever that column changes, and never cross a change. No short one is given.
+        """
+        sizes = {"count": checks.integer("size", size, 1), "shift": checks.integer("shift", shift, 1)}
+        return self._of_rows("window", **sizes, key="" if key is None else checks.text("key", key))
+
+    def enumerate(self, column: str = "index") -> "Pipeline":
+        """Adds a column with each row's place in the whole stream, from 0."""
+        return self._of_rows("enumerate", key=checks.text("column", column))
+
+    def shard(self, n: int, index: int) -> "Pipeline":
+        """Every `n`-th row, from row `index` on."""
+        if checks.integer("index", index) >= checks.integer("n", n, 1):
+            raise ValueError(f"index must be below n={n}, got {index}")
+        return self._of_rows("shard", shift=int(n), start=int(index))
+
+    def cache(self, folder: str | os.PathLike[str] | None = None) -> "Pipeline":
+        """Runs what comes before once for all epochs and passes of a job, and keeps its rows on the workers.
+
+        They lie in the stores, or in files under `folder` until the job ends. What does not fit is computed again.
+        """
+        if self._endless:
+            raise ValueError("`cache` cannot follow an endless `repeat`. Write `.cache().repeat()`.")
+        if folder is not None and "://" in (path := checks.text("folder", os.fspath(folder))):
+            raise ValueError(f"folder must be a path on the workers, got {path!r}. For a bucket, use `save`.")
+        return self._of_rows("cache", cache="" if folder is None else os.path.abspath(folder))
+
     def skip_errors(self, budget: int) -> "Pipeline":
         """Drops up to `budget` rows an epoch that do not parse, or on which a function raises; one more is an error."""
         return self._with(skip_budget=checks.integer("budget", budget))
@@ -328,6 +358,11 @@ class Pipeline:
         if not self.plan.bucketing:
             return self._then(stage)
         return self._with(root=_before(self.plan.root, stage, lambda written: isinstance(written.stage, Bucket)))
+
+    def _of_rows(self, op: str, **options: Any) -> "Pipeline":
+        if self.plan.batching:
+            raise ValueError(f"`{op}` works on rows, so it cannot follow `batch`. Write `.{op}(...).batch(n)`.")
+        return self._with(root=replace(self._call(op).plan.root, options=tuple(options.items())))
 
     def _call(self, op: str, count: int | None = None, stage: Stage | None = None) -> "Pipeline":
         name = stage.structure.partition("(")[0] if stage else op

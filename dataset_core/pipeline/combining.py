@@ -10,7 +10,7 @@ from dataset_core.pipeline.building import Pipeline
 from dataset_core.plan.plan import Plan, Written
 from dataset_core.stages.naming import Name
 
-__all__ = ["concat", "mix"]
+__all__ = ["concat", "mix", "zipped"]
 
 SMALLEST_SHARE = 1e-9
 Weights = Iterable[float] | Mapping[str, float]
@@ -62,6 +62,19 @@ def mix(
     first, until = phases.pop(0), checks.choice("until", until, ("all", "first"))
     call = Written("mix", weights=first, until=until, names=names, schedule=tuple(sorted(phases.items())))
     return _combined(call, inputs)
+
+
+def zipped(
+    pipelines: Pipeline | Iterable[Pipeline] | Mapping[str, Pipeline], *more: Pipeline, strict: bool = True
+) -> Pipeline:
+    """Puts the pipelines' rows side by side. Those in a dict each become one column, which holds a dict.
+
+    Inputs of unequal length are an error. With `strict=False`, the shortest ends them all.
+    """
+    names = checks.names("the names of `zip`", list(pipelines)) if isinstance(pipelines, Mapping) else ()
+    listed = pipelines.values() if isinstance(pipelines, Mapping) else pipelines
+    inputs = _inputs("zip", [pipelines, *more] if isinstance(pipelines, Pipeline) or more else listed, names)
+    return _combined(Written("zip", until="all" if strict else "first", names=names), inputs)
 
 
 def _named(written: Written, stage: Name) -> Written:

@@ -24,6 +24,8 @@ def with_origin(written: Written) -> Written:
     if written.source:
         return replace(written, origin=True)
     stage = written.stage
+    if written.op == "zip":
+        raise ValueError("`with_origin` cannot follow `zip`, whose rows have several. Write it on one of its inputs.")
     if stage and not isinstance(stage, Filter) and (stage.code or not stage.never_adds):
         raise ValueError(
             f"`with_origin` cannot follow `{stage.label}`, which decides what columns there are. Write it straight "

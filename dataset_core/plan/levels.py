@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 
+from dataset_core.order.folds import FOLDS
 from dataset_core.order.outline import Node, Outline
 from dataset_core.plan.plan import Plan, Written
 from dataset_core.seeds import derive
@@ -31,7 +32,8 @@ def topped(outline: Outline) -> Outline:
 
 def untopped(outline: Outline) -> Outline:
     root = outline.root
-    return outline.with_root(root.inputs[0]) if root.op == "level" and not root.stages else outline
+    added = root.op == "level" and not root.stages and root.cache is None
+    return outline.with_root(root.inputs[0]) if added else outline
 
 
 def in_steps(node: Node) -> Node:
@@ -39,13 +41,13 @@ def in_steps(node: Node) -> Node:
 
 
 def salted(node: Node, first: int = 0, *, inside: bool = False) -> Node:
-    """Gives each input of `mix` and `concat` draws of its own, unless they could change the rows that it takes.
+    """Gives each input of `mix`, `concat` and `zip` draws of its own, unless they could change the rows that it takes.
 
     They follow from the number of its first source, or from its name, as other inputs may then come and go.
     """
     if node.op in ("take", "skip") and inside:
         return node
-    inside |= node.op in ("mix", "concat")
+    inside |= node.op in ("mix", "concat", "zip")
     sources = (sum(each.op == "scan" or bool(each.names) for each in inner.lineage()) for inner in node.inputs)
     firsts = [derive(first, name) for name in node.names] or itertools.accumulate(sources, initial=first)
     inputs = tuple(salted(each, its, inside=inside) for each, its in zip(node.inputs, firsts, strict=False))
@@ -56,6 +58,17 @@ def narrowed(scan: Node, op: str, count: int) -> Node:
     """A scan of only the rows that a `take` or `skip` leaves."""
     edge = scan.start + count if scan.stop is None else min(scan.start + count, scan.stop)
     return replace(scan, stop=edge) if op == "take" else replace(scan, start=edge)
+
+
+def _as_level(node: Node) -> Node:
+    return node if node.op == "level" else Node("level", inputs=(node,))
+
+
+def _folded(written: Written, inputs: tuple[Node, ...]) -> Node:
+    node = Node(written.op, inputs=inputs, until=written.until, fields=written.names, **dict(written.options))
+    if node.op == "window" and node.key:  # the blocks of a level tell of their keys
+        node = replace(node, inputs=(_as_level(inputs[0]),), keeps_count=False)
+    return node if node.op == "shard" else Node("level", inputs=(node,))
 
 
 class _Sorter:
@@ -75,6 +88,10 @@ class _Sorter:
             return self._shuffle(below, stage, number) if isinstance(stage, Shuffle) else self._stage(below, number)
         if written.op == "batch":
             return in_steps(below)
+        if written.op in (*FOLDS, "shard"):
+            return _folded(written, inputs)
+        if written.op == "cache":
+            return replace(_as_level(below), **dict(written.options))
         if written.op in ("take", "skip") and self._is_plain(below):
             return narrowed(below, written.op, written.count or 0)
         if written.op == "buckets" and any(isinstance(stage, Bucket) and stage.by_tokens for stage in self._stages):
@@ -95,7 +112,7 @@ class _Sorter:
         # Level 0 has blocks of a fixed size, so it takes only what is as quick as reading and makes nothing larger.
         cheap = stage.row_wise and stage.never_adds and not stage.may_reject and not isinstance(stage, Bucket)
         on_scan = below.op == "scan" and below.stored and cheap and (stage.keeps_count or not below.shuffled)
-        if not on_scan and (below.op != "level" or isinstance(stage, Write)):
+        if not on_scan and (below.op != "level" or below.cache is not None or isinstance(stage, Write)):
             below = Node("level", inputs=(below,), counts=below.counts, wrapped=below.wrapped)
         return replace(
             below,
@@ -106,6 +123,10 @@ class _Sorter:
 
     def _shuffle(self, below: Node, stage: Shuffle, number: int) -> Node:
         """A shuffle reaches down to its source where it can, as a window alone mixes only what lies close."""
+        if below.cache is not None:  # what is cached is shuffled too, though only once
+            once = self._shuffle(replace(below, cache=None), stage, number)
+            below = replace(once if once.op == "level" else once.inputs[0], cache=below.cache)
+            return Node("shuffle", stage.window_rows, (below,), seed=stage.seed)
         below = self._sliced_at_source(below) or below
         level = below if below.op == "level" else None
         scan = below.inputs[0] if level else below
@@ -123,6 +144,8 @@ class _Sorter:
         if self._is_plain(node):
             return node
         if node.op not in ("take", "skip", "level") or not node.keeps_count or node.counts == "steps":
+            return None
+        if node.cache is not None:
             return None
         if (below := self._sliced_at_source(node.inputs[0])) is None:
             return None

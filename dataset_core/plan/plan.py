@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from dataset_core.order.outline import Batching, Bucketing
 from dataset_core.sources.base import Source
@@ -14,7 +15,9 @@ ORIGIN_COLUMNS = ("_file", "_row")
 
 @dataclass(frozen=True, eq=False)
 class Written:
-    """One call. `op` is "source", "stage", "take", "skip", "repeat", "mix", "concat", "buckets" or "batch"."""
+    """One call. `op` is "source", "stage", "take", "skip", "repeat", "mix", "concat", "zip",
+    "window", "shard", "enumerate", "cache", "buckets" or "batch".
+    """
 
     op: str
     inputs: tuple["Written", ...] = ()
@@ -25,6 +28,7 @@ class Written:
     until: str = "all"
     names: tuple[str, ...] = ()
     schedule: tuple[tuple[int, tuple[float, ...]], ...] = ()
+    options: tuple[tuple[str, Any], ...] = ()  # of "window", "shard", "enumerate" and "cache": fields of their nodes
     origin: bool = False  # of a source: `with_origin` follows it
 
     def walk(self) -> Iterator["Written"]:
@@ -36,6 +40,10 @@ class Written:
     @property
     def call(self) -> str:
         """As a checkpoint must agree with it, without its inputs."""
+        if self.op == "zip":
+            return f"zip({', '.join(self.names)}; until={self.until})"
+        if self.options and self.op != "cache":
+            return f"{self.op}({', '.join(f'{name}={value!r}' for name, value in self.options)})"
         if self.source or self.op in ("mix", "concat", "batch"):
             return self.source.name if self.source else f"mix(until={self.until})" if self.op == "mix" else self.op
         if isinstance(self.stage, Select) and any(each.origin for each in self.walk()):
@@ -47,8 +55,8 @@ class Written:
             return self.source.name
         inputs = [each.spelled(batch) for each in self.inputs]
         inputs = [f"{name}={each}" for name, each in zip(self.names, inputs, strict=False)] or inputs
-        if self.op in ("mix", "concat"):
-            return f"{self.op}({', '.join(inputs)}{f', until={self.until}' if self.op == 'mix' else ''})"
+        if self.op in ("mix", "concat", "zip"):
+            return f"{self.op}({', '.join(inputs)}{f', until={self.until}' if self.op != 'concat' else ''})"
         if self.op == "buckets":
             return inputs[0]
         return f"{inputs[0]}.{batch if self.op == 'batch' else self.call}"

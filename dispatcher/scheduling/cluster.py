@@ -12,6 +12,7 @@ from dispatcher.scheduling.tasks import Task, Tenant
 from dispatcher.scheduling.timing import MOST_QUEUED, STUCK_SECONDS
 
 if TYPE_CHECKING:
+    from dispatcher.scheduling.cache import Kept
     from dispatcher.scheduling.ledger import Entry
 
 
@@ -26,7 +27,9 @@ class Worker:
     longest_silence: float = 0.0
     held: dict["Entry", None] = field(default_factory=dict)  # stored blocks that a reader wants
     cached: dict["Entry", None] = field(default_factory=dict)  # the others, oldest first
+    kept: dict["Kept", None] = field(default_factory=dict)  # for the `cache` of a job
     held_bytes: int = 0
+    kept_bytes: int = 0  # a part of those
     cached_bytes: int = 0
     reserved_bytes: int = 0  # estimates for the blocks assigned to it
     datasets: dict[str, bool] = field(default_factory=dict)  # sent to it, and whether with a description

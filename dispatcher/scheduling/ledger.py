@@ -3,7 +3,7 @@
 Invariants
 - `entries` has every entry that is wanted or that a worker holds.
 - A wanted entry is settled, or has attempts under way, or is in `missing`.
-- An entry with a `home` is in that worker's `held` if it is wanted, and in its `cached` if not.
+- An entry with a `home` is in that worker's `held` if it is wanted, and in its `cached` if not, unless it is `kept`.
 - An entry keeps its first outcome for as long as anything refers to it, so it can always be computed again.
 """
 
@@ -21,6 +21,7 @@ from dataset_core.order.stream import Stream
 from dataset_core.protos import service_pb2 as pb
 from dispatcher.datasets import Registered
 from dispatcher.outbox import Outbox
+from dispatcher.scheduling.cache import Cache, Kept
 from dispatcher.scheduling.cluster import Attempt, Cluster, Slot, Worker
 from dispatcher.scheduling.tasks import Task, Tenant
 from dispatcher.scheduling.timing import Timing, block_seconds
@@ -40,6 +41,7 @@ class Entry(Block, Task):
     ticket: int = 0
     notice: bytes = b""  # its place, as a Locations message
     size: int = 0
+    kept: Kept | None = None  # if its home is borrowed from the job's cache
     failure: pb.Failure | None = None  # why it could not be computed again
     crowded_out: bool = False  # pushed from a full store by the other inputs of a block, which must do without it
 
@@ -115,13 +117,14 @@ class Ledger:
         cluster: Cluster,
         outbox: Outbox,
         backlog: dict["Ledger", None],
+        cache: Cache,
     ) -> None:
         """It puts itself in `backlog` whenever a block goes missing."""
         self.dataset, self.stream, self.policy, self.costs = dataset, stream, policy, costs
         self.start = pb.Start(
             outline=start.outline, size=start.size, remainder=start.remainder, consumers=start.consumers
         )
-        self.tenant, self._cluster = tenant, cluster
+        self.tenant, self._cluster, self.cache = tenant, cluster, cache
         self._totals, self._outbox, self._backlog = totals, outbox, backlog
         self._ranks = itertools.count()
         self.entries: dict[Entry, None] = {}
@@ -198,6 +201,7 @@ class Ledger:
             entry.notice = pb.Locations(blocks=[stored]).SerializeToString()
             worker.held[entry] = None
             worker.held_bytes += entry.size
+        self.cache.offer(entry)
         self.computed += 1
         # While much work is waiting anyway, a lower block changes nothing unless it is the last to hold a reader up.
         self.changed = (
@@ -214,7 +218,9 @@ class Ledger:
 
     def evict(self, entry: Entry) -> None:
         """Frees the block. If it is still wanted, it will be computed again."""
-        if worker := entry.home:
+        if entry.kept:
+            del entry.kept.borrowers[entry]
+        elif worker := entry.home:
             if entry in worker.held:
                 del worker.held[entry]
                 worker.held_bytes -= entry.size
@@ -223,7 +229,7 @@ class Ledger:
                 worker.cached_bytes -= entry.size
             if worker.alive:
                 self._outbox.to_worker(worker.id, urgent=False).drop.append(entry.ticket)
-        entry.home, entry.notice = None, b""
+        entry.home, entry.notice, entry.kept = None, b"", None
         self._cancel(entry)
         self.requeue(entry)
 
@@ -245,6 +251,8 @@ class Ledger:
             worker.held[entry] = worker.cached.pop(entry)
             worker.cached_bytes -= entry.size
             worker.held_bytes += entry.size
+        elif entry.outcome and self.cache.lend(entry):
+            self.changed = True
         self.entries[entry], entry.rank, entry.crowded_out = None, next(self._ranks), False
         if not entry.settled:
             self.missing[entry] = self._backlog[self] = None
@@ -259,6 +267,8 @@ class Ledger:
 
     def _account(self, entry: Entry, report: pb.Report) -> None:
         totals, outcome = self._totals, report.outcome
+        if self.cache.holder(entry):  # it was only loaded
+            return
         if outcome.last:
             self.positions.pop(entry.id[:4], None)
         if outcome.input_rows and not outcome.HasField("failure"):

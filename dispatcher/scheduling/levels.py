@@ -115,7 +115,10 @@ class Levels:
             unfinished += not entry.outcome
             row, anchor, first = entry.stop, _anchor_after(entry), False
         state = level.progress[1] if level.progress and level.progress[0] == row else anchor()
-        if node.inputs[0].has_blocks and node.op == "level" and (need.most > 0 or not node.keeps_count):
+        gathers = (
+            node.inputs[0].has_blocks and node.op == "level" and place._replace(part=row) not in self._ledger.cache
+        )
+        if gathers and (need.most > 0 or not node.keeps_count):
             each = self._stream.share.size if node.wrapped else 1
             most = need.most * each + self._stream.group_rows(node) if node.keeps_count else math.inf
             below = self.need(size * max(1.0, need.blocks), most, need.share)
@@ -144,6 +147,8 @@ class Levels:
     def _cut(self, level: _Level, place: BlockId, anchor: Anchor, most: float) -> Entry | None:
         """None while the rows below are not counted. It is not tried again until more of them are."""
         stream, ledger, node = self._stream, self._ledger, self._stream.outline.nodes[place.node]
+        if place in ledger.cache:
+            return self._add(level, ledger.cache.entry_for(ledger, place))
         row, asked, finished = level.stuck.get(self.eager, (-1, [], 0))
         if row == place.part and finished == _finished(asked) < len(asked):
             self.asked += asked
@@ -160,7 +165,7 @@ class Levels:
         # A lost level is cut again up to the blocks that it still has.
         index = level.index_after(place.part)
         later = [each.id.part - place.part for each in level.blocks[index : index + 1]]
-        most = min([most * (group if node.wrapped else 1), *later])
+        most = min([most * (group if node.wrapped else 1), ledger.cache.rows_before_next(place), *later])
         rows, before = rows if rows <= most else max(1, -(-int(most) // group)) * group, len(self.asked)
         entry, cut = cut_block(stream, place, state, rows, self, ledger.new_entry, self.eager)
         if entry is None:
@@ -170,15 +175,19 @@ class Levels:
                 level.progress, level.stuck, ledger.changed = (place.part, progress), {}, True
             return None
         del self.asked[before:]
-        entry.turn, level.cuts = level.cuts, level.cuts + 1
         inputs = list(cut.sink.blocks)
         if index and (last := level.blocks[index - 1]).inputs == inputs and last.seen == entry.seen:
             entry.inputs, entry.seen = last.inputs, last.seen  # so that a window is looked through once for them all
         else:
             entry.inputs = [each for each in inputs if isinstance(each, Entry)]
+        ledger.cache.offer(entry)
+        return self._add(level, entry)
+
+    def _add(self, level: _Level, entry: Entry) -> Entry:
+        entry.turn, level.cuts = level.cuts, level.cuts + 1
         bisect.insort(level.blocks, entry, key=FIRST_ROW)
         entry.siblings, level.stuck = level.blocks, {}
-        ledger.changed |= bool(entry.outcome)  # the end of a level, which those above have yet to see
+        self._ledger.changed |= bool(entry.outcome)  # it ends a level or was cached; those above have yet to see it
         return entry
 
 

@@ -206,7 +206,8 @@ class Scheduler:
             retry = self._retry_slots(entry, now) if entry.retry_on else []
             reader = None if retry else self._nearest_reader(entry, allowed)
             long = not reader and entry.id.node not in ledger.tenant.quick
-            bound = retry or ([reader] if reader else self._slots_of(ledger.policy.owner(entry), allowed))
+            owner = ledger.cache.holder(entry) or ledger.policy.owner(entry)
+            bound = retry or ([reader] if reader else self._slots_of(owner, allowed))
             inputs = gathered.get(id(entry.seen)) or gathered.setdefault(id(entry.seen), _Inputs(entry))
             slots = filter(self._fits(entry, depth, reader), bound or self._free(ledger, inputs.near, depth, allowed))
             if slot := next((slot for slot in slots if not long or self._shares.may_take(entry, slot, now)), None):

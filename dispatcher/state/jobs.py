@@ -18,6 +18,7 @@ from dispatcher.datasets import Registered
 from dispatcher.identity import differences
 from dispatcher.outbox import Outbox
 from dispatcher.scheduling import placement
+from dispatcher.scheduling.cache import Cache
 from dispatcher.scheduling.cluster import Cluster, Worker
 from dispatcher.scheduling.ledger import Entry, Ledger, Policy
 from dispatcher.scheduling.readers import Reader, Readers, Stretch
@@ -74,6 +75,7 @@ class Job:
         self._cluster, self._outbox, self._backlog = cluster, outbox, backlog
         self.executors = 0  # its share, for looking ahead
         self._costs: dict[int, list[Cost]] = {}  # by outline; they outlast an epoch
+        self._caches: dict[tuple[str, str], Cache] = {}  # by outline and zone
         self.clients: dict[str, Client] = {}
         self.iterations: dict[str, Iteration] = {}
         self.active: dict[Iteration, None] = {}  # those with ledgers
@@ -160,6 +162,8 @@ class Job:
         """Frees everything. Returns the number of rows that were handed back and never delivered."""
         for ledger in self.ledgers():
             ledger.close()
+        for cache in self._caches.values():
+            cache.close()
         for name in self.iterations if self.leases else ():
             self._outbox.records["iteration", f"{self.uid}/{name}"] = None
         return sum(book.undelivered for each in self.iterations.values() for book in each.books.values())
@@ -247,6 +251,7 @@ class Job:
                 self._cluster,
                 self._outbox,
                 self._backlog,
+                self._caches.setdefault((start.outline, client.zone), Cache(self._outbox)),
             )
             ledger.start.epoch = demand.epoch
             iteration.zones[client.zone] = Readers(ledger, demand.epoch, local=bool(client.zone))

@@ -125,6 +125,8 @@ class State:
             self.cluster.retire(worker)
             for entry in list(worker.cached):
                 entry.ledger.evict(entry)
+            for kept in list(worker.kept):
+                kept.cache.drop(kept)
             self._workers_changed()
         for report in message.reports:
             attempt = self.cluster.attempts.get(report.ticket)
@@ -146,6 +148,8 @@ class State:
             self._finish(attempt, pb.Report(cancelled=True))
         for job in self.jobs.values():
             job.tenant.forget(worker)
+        for kept in list(worker.kept):
+            kept.cache.drop(kept)
         for entry in [*worker.held, *worker.cached]:
             entry.ledger.evict(entry)
         self.outbox.to_worker(worker_id)  # wakes its stream, which then ends

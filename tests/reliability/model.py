@@ -3,6 +3,7 @@
 The model is told one thing, which is the order that each `shuffle` gives its rows in.
 """
 
+import functools
 import io
 import itertools
 import wave
@@ -63,18 +64,10 @@ def draw(rng, stages, source=numbers, *, may_repeat=True, more=()):
     pipeline, size = source(rng)
     drawn = Drawn(pipeline, lambda: list(range(size)))
     for _ in range(stages):
-        ops = [
-            *(op for op in ROW_OPS if op not in COSTLY),
-            *more,
-            "shuffle",
-            "shuffle",
-            "take",
-            "skip",
-            "mix",
-            "concat",
-        ]
+        ops = [*(op for op in ROW_OPS if op not in COSTLY), *more, "shuffle", "shuffle", "take", "skip"]
+        ops += ["mix", "concat", "zip", "cache"]
         op = rng.choice(ops + ["repeat"] * (may_repeat and not drawn.repeats))
-        if op in ("mix", "concat"):
+        if op in ("mix", "concat", "zip"):
             drawn = _combined(op, drawn, draw(rng, rng.randint(0, 2), source, may_repeat=False), rng)
         else:
             drawn = _extended(op, drawn, rng)
@@ -110,6 +103,10 @@ def _packed_whole(pipeline):
     return packed.flat_map(lambda row: [{"id": each} for each in row["id"].tolist()])
 
 
+def _ends(window):
+    return {"id": window["id"][0] + 3 * window["id"][-1]}
+
+
 ROW_OPS = {
     "map": (lambda p: p.map(lambda row: {"id": row["id"] + 1}), lambda rows: [x + 1 for x in rows]),
     "filter": (lambda p: p.filter(lambda row: row["id"] % 5 != 1), lambda rows: [x for x in rows if x % 5 != 1]),
@@ -128,6 +125,19 @@ ROW_OPS = {
         lambda p: _decoded(p, _as_picture, lambda q: q.decode_image(mask="mask"), lambda r: r["mask"]),
         list,
     ),
+    "shard": (lambda p: p.shard(3, 1), lambda rows: rows[1::3]),
+    "enumerate": (
+        lambda p: p.enumerate().map(lambda row: {"id": row["id"] + row["index"]}),
+        lambda rows: [x + i for i, x in enumerate(rows)],
+    ),
+    "window": (
+        lambda p: p.window(3, 2).map(_ends),
+        lambda rows: [rows[i] + 3 * rows[i + 2] for i in range(0, len(rows) - 2, 2)],
+    ),
+    "window by key": (
+        lambda p: p.enumerate().map(lambda row: row | {"key": row["index"] // 5}).window(3, 2, key="key").map(_ends),
+        lambda rows: [rows[i] + 3 * rows[i + 2] for i in range(len(rows) - 2) if i % 5 in (0, 2)],
+    ),
 }
 
 COSTLY = ("pack", "decode_audio", "decode_image")
@@ -135,6 +145,8 @@ COSTLY = ("pack", "decode_audio", "decode_image")
 
 def _extended(op, below, rng):
     pipeline, model, count = below.pipeline, below.model, rng.randint(1, 60 if op == "take" else 9)
+    if op == "cache":
+        return Drawn(pipeline.cache(), functools.cache(model), below.repeats)
     if op in ROW_OPS:
         stage, plain = ROW_OPS[op]
         return Drawn(stage(pipeline), lambda: plain(model()), below.repeats)
@@ -159,6 +171,10 @@ def _extended(op, below, rng):
 def _combined(op, first, second, rng):
     if op == "concat":
         return Drawn(dc.concat(first.pipeline, second.pipeline), lambda: first.model() + second.model(), first.repeats)
+    if op == "zip":
+        pairs = dc.zip({"a": first.pipeline, "b": second.pipeline}, strict=False)
+        sums = pairs.map(lambda row: {"id": row["a"]["id"] + 2 * row["b"]["id"]})
+        return Drawn(sums, lambda: list(map(lambda a, b: a + 2 * b, first.model(), second.model())), first.repeats)
     weights, until = rng.choice([(1, 1), (3, 1), (1, 7)]), rng.choice(["all", "first"])
 
     def mix():

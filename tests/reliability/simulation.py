@@ -410,14 +410,15 @@ def check_ledgers(state):
             assert entry in ledger.wanted or entry.home
             assert entry.settled + bool(entry.attempts) + (entry in ledger.missing) == 1
             if entry.home:
-                assert entry.home.alive and entry in (entry.home.held if entry in ledger.wanted else entry.home.cached)
+                place = entry.home.held if entry in ledger.wanted else entry.home.cached
+                assert entry.home.alive and (entry.kept in entry.home.kept if entry.kept else entry in place)
                 stored.add(entry)
     for slot in state.cluster.slots:
         assert slot.long == sum(each.long for each in slot.queue) and bool(slot.long) == (slot in state.cluster.closed)
     assert {*state.cluster.slots_under(1000)} == {slot for slot in state.cluster.slots if slot.open}
     for worker in state.cluster.workers.values():
         assert stored >= {*worker.held, *worker.cached}
-        assert worker.held_bytes == sum(entry.size for entry in worker.held)
+        assert worker.held_bytes == sum(each.size for each in (*worker.held, *worker.kept))
         assert worker.cached_bytes == sum(entry.size for entry in worker.cached)
 
 
