@@ -57,8 +57,12 @@ def _dataset(trial: Trial) -> tf.data.Dataset:
 
 
 def run(trial: Trial) -> Timing:
-    dataset, command = _dataset(trial), [sys.executable, "-m", "benchmarks.peers.tf_servers"]
+    return served(_dataset(trial), trial)
+
+
+def served(dataset: tf.data.Dataset, trial: Trial) -> Timing:
+    command = [sys.executable, "-m", "benchmarks.peers.tf_servers"]
     servers = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)  # they end with this process's namespace
     address = servers.stdout.readline().strip()
-    served = dataset.apply(tf.data.experimental.service.distribute("distributed_epoch", address, compression=None))
-    return train(served.prefetch(_AUTOTUNE).as_numpy_iterator(), trial.seconds)
+    remote = dataset.apply(tf.data.experimental.service.distribute("distributed_epoch", address, compression=None))
+    return train(remote.prefetch(_AUTOTUNE).as_numpy_iterator(), trial.seconds)
