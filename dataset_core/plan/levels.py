@@ -125,7 +125,7 @@ class _Sorter:
         """A shuffle reaches down to its source where it can, as a window alone mixes only what lies close."""
         if below.cache is not None:  # what is cached is shuffled too, though only once
             once = self._shuffle(replace(below, cache=None), stage, number)
-            below = replace(once if once.op == "level" else once.inputs[0], cache=below.cache)
+            below = replace(_as_level(once.inputs[0] if once.op == "shuffle" else once), cache=below.cache)
             return Node("shuffle", stage.window_rows, (below,), seed=stage.seed)
         below = self._sliced_at_source(below) or below
         level = below if below.op == "level" else None

@@ -95,3 +95,7 @@ def test_mistakes_are_named(service, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(dc.DataServiceError, match=r"`cache` cannot write in .*file"):
         list(dc.distribute(dc.range(5).cache(tmp_path / "file"), service))
+
+
+def test_a_source_that_is_cached_as_it_is_can_be_shuffled():
+    assert sorted(ids(dc.range(50).skip(10).cache().shuffle())) == list(range(10, 50))
