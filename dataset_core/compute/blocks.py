@@ -38,7 +38,7 @@ from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive, scramble
 from dataset_core.stages.base import BlockRun, Stage
 
-SLICE_ROWS = 1024  # go through the stages at once, unless a group has more
+SLICE_ROWS = 4096  # go through the stages at once, unless a group has more
 _NOTHING = no_rows(pa.schema([]))
 
 
@@ -65,8 +65,8 @@ class _Output:
 
     def next_slice(self, input_rows: int) -> float:
         """How many input rows to put through the stages at once. Few at first, as they may be unlike those measured."""
-        rows = handy_rows(self._bytes / input_rows) if input_rows else SLICE_ROWS / 4
-        return min(rows / 4, SLICE_ROWS) if input_rows and any(stage.code for stage in self._stages) else rows
+        rows = handy_rows(self._bytes / input_rows) if input_rows else SLICE_ROWS / 16
+        return min(rows / 8, SLICE_ROWS) if input_rows and any(stage.code for stage in self._stages) else rows
 
     def add(self, passage: Passage, run: BlockRun, *, last: bool) -> None:
         self.seconds = list(map(operator.add, self.seconds, passage.seconds))
