@@ -56,6 +56,12 @@ def test_pipelines():
     assert sorted(ids(page.train) + ids(page.holdout)) == list(range(1000))
 
 
+def test_streams():
+    page = pages.run("docs/streams.md")
+    page.dataset.close()
+    assert len(page.first) == len(page.second) == 10
+
+
 def test_options():
     assert pages.run("docs/options.md").dataset.iteration_counter.value == 2
 
