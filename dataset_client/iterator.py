@@ -52,6 +52,8 @@ class EpochIterator:
                 if batch is None:
                     batch = self._refill(source)
                 source.steps = counted = source.steps + 1
+                if source.witness:
+                    source.sign()
             return batch
         except BaseException as error:
             if source and counted is not None:

@@ -29,6 +29,7 @@ class Link:
         self._channel = credentials.channel(address)
         self._changed = threading.Condition()
         self._reports: list[pb.Report] = []
+        self._receipts: list[pb.Receipt] = []
         self._due, self._linger = 0.0, 0.0
         self._stream = 0
         self._draining = self._leaving = self._closed = False
@@ -46,6 +47,11 @@ class Link:
         with self._changed:
             self._reports.append(report)
             self._send_within(0 if urgent else self._linger)
+
+    def pass_on(self, receipt: pb.Receipt) -> None:
+        with self._changed:
+            self._receipts.append(receipt)
+            self._send_within(0)
 
     def drain(self) -> None:
         with self._changed:
@@ -81,8 +87,8 @@ class Link:
                     self._changed.wait(left)
                 if stream != self._stream:
                     return
-                message = pb.WorkerMessage(reports=self._reports, draining=self._draining)
-                self._reports, self._due = [], time.monotonic() + HEARTBEAT_SECONDS
+                message = pb.WorkerMessage(reports=self._reports, draining=self._draining, receipts=self._receipts)
+                self._reports, self._receipts, self._due = [], [], time.monotonic() + HEARTBEAT_SECONDS
                 last = self._leaving
             yield message
             if last:

@@ -93,12 +93,13 @@ class WorkerServer:
             stack.callback(server.stop)
             public = advertise_host or (_route_to(address) if host in addresses.WILDCARDS else host)
             self.address = info.address = addresses.join(public, server.port)
+            link = self._link = stack.enter_context(contextlib.closing(Link(address, credentials)))
             if "tcp" in offered:
-                tcp = stack.enter_context(contextlib.closing(TcpServer(host, tcp_port, store, credentials)))
+                tcp = TcpServer(host, tcp_port, store, credentials, link.pass_on)
+                stack.callback(tcp.close)
                 info.tcp_address = addresses.join(public, tcp.port)
             if "shm" in offered:
                 info.shm_address = stack.enter_context(contextlib.closing(ShmServer(store, credentials))).name
-            link = self._link = stack.enter_context(contextlib.closing(Link(address, credentials)))
             path = [str(entry) for entry in sys.path] if search_path is None else search_path
             access = Access(credentials.token, credentials.tls, info.host)
             pool = self._pool = stack.enter_context(contextlib.closing(Pool(count, store, path, link.report, access)))

@@ -6,7 +6,7 @@ import os
 import secrets
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import grpc
 import pyarrow as pa
@@ -149,7 +149,10 @@ class SocketServer:
 
 
 class TcpServer(SocketServer):
-    def __init__(self, host: str, port: int, store: Store, credentials: Credentials) -> None:
+    def __init__(
+        self, host: str, port: int, store: Store, credentials: Credentials, pass_on: Callable[[pb.Receipt], None]
+    ) -> None:
+        self._pass_on = pass_on
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
             listener = socket.create_server((host, addresses.check_port(port)), family=family, backlog=1024)
@@ -165,6 +168,8 @@ class TcpServer(SocketServer):
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         while True:
             request = frames.receive(connection, pb.FetchRequest, limits.FETCH_REQUEST_BYTES)
+            if request.receipts_of:
+                return self._witness(connection, request.receipts_of)
             connection.settimeout(SEND_SECONDS)  # a frozen client must not pin blocks for ever
             with encode(self._store, request) as (header, parts):
                 frames.send(connection, header)
@@ -172,6 +177,17 @@ class TcpServer(SocketServer):
                     while len(part):
                         part = part[connection.send(part) :]
             connection.settimeout(None)
+
+    def _witness(self, connection: socket.socket, member: str) -> None:
+        size = frames.RECEIPT.size
+        data = bytes(size)  # the last whole receipt, and what has come of the next
+        with contextlib.suppress(OSError):
+            while more := connection.recv(limits.MIB // 16):
+                data += more
+                data = data[-size - len(data) % size :]
+        serial, row = frames.RECEIPT.unpack_from(data)
+        if serial:
+            self._pass_on(pb.Receipt(member=member, done_serial=serial, done_row=row))
 
 
 class ShmServer(SocketServer):

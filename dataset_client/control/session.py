@@ -58,6 +58,10 @@ class Session:
     def job_uid(self) -> str:
         return self._opening.job_uid
 
+    def member(self, reader: Reader) -> str:
+        """Its name in a shared job."""
+        return f"{self._opening.client}/{reader.number}"
+
     def await_state(self, ready: Callable[[], object], wait: Wait, cause: Callable[[], str]) -> None:
         with self.lock:
             while not self._heard.wait_for(lambda: self._error or ready(), min(1, wait.remaining)):

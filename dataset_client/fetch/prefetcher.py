@@ -15,6 +15,7 @@ from dataset_client.control.reader import Chunk, Reader
 from dataset_client.control.session import Session
 from dataset_client.fetch.fetcher import Fetcher
 from dataset_client.fetch.meter import Meter
+from dataset_client.fetch.witness import Witness
 from dataset_core.compute.batches import Batch, BatchMaker
 from dataset_core.errors import DataServiceError, from_failure
 from dataset_core.limits import MIB
@@ -66,6 +67,7 @@ class Prefetcher:
         self.reader, self._session, self._maker = reader, session, maker
         self._cap, self._timeout = cap, timeout
         self._fetcher = Fetcher(session, reader, routes, maker, at_once=cap and 1)
+        self.witness = Witness(routes, session.member(reader)) if reader.lease else None
         self.chunk: Chunk | None = None
         self.steps = 0
         self.lock = threading.Lock()
@@ -136,6 +138,11 @@ class Prefetcher:
             self._holding = chunk.steps > 1
             self._discard()
 
+    def sign(self) -> None:
+        """Leaves word of the batch that is being delivered."""
+        assert self.witness and self.chunk
+        self.witness.tell(self.chunk.told.serial, self.chunk.told.row + self.steps * self.reader.reading.step)
+
     def position(self) -> Callable[[], State | None]:
         """Gives the state after the batch that was delivered last before this call."""
         chunk, steps = (self.chunk, self.steps) if self.steps else self._before
@@ -160,6 +167,8 @@ class Prefetcher:
             self._changed.notify_all()
         self._meter.stop()
         self._fetcher.interrupt()
+        if self.witness:
+            self.witness.close()
         self._session.unfollow(self.reader)
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
@@ -248,6 +257,8 @@ class Prefetcher:
                     slot.batches, slot.size = self._maker.split(rows), rows.get_total_buffer_size()
                     slot.fetched, slot.rows = rows, self._maker.real_rows(rows)
                     del rows
+                    if self.witness and slot.chunk.told.ranges:
+                        self.witness.find(slot.chunk.told.ranges[0].worker)
             except BaseException as error:
                 slot.error = error
             with self._guard:

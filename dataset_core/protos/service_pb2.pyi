@@ -1138,22 +1138,50 @@ class WorkerMessage(google.protobuf.message.Message):
     HELLO_FIELD_NUMBER: builtins.int
     REPORTS_FIELD_NUMBER: builtins.int
     DRAINING_FIELD_NUMBER: builtins.int
+    RECEIPTS_FIELD_NUMBER: builtins.int
     draining: builtins.bool
     @property
     def hello(self) -> global___WorkerInfo: ...
     @property
     def reports(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Report]: ...
+    @property
+    def receipts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Receipt]: ...
     def __init__(
         self,
         *,
         hello: global___WorkerInfo | None = ...,
         reports: collections.abc.Iterable[global___Report] | None = ...,
         draining: builtins.bool = ...,
+        receipts: collections.abc.Iterable[global___Receipt] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["hello", b"hello"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["draining", b"draining", "hello", b"hello", "reports", b"reports"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["draining", b"draining", "hello", b"hello", "receipts", b"receipts", "reports", b"reports"]) -> None: ...
 
 global___WorkerMessage = WorkerMessage
+
+@typing.final
+class Receipt(google.protobuf.message.Message):
+    """How far a consumer of a shared job had come when its line to a worker broke."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MEMBER_FIELD_NUMBER: builtins.int
+    DONE_SERIAL_FIELD_NUMBER: builtins.int
+    DONE_ROW_FIELD_NUMBER: builtins.int
+    member: builtins.str
+    """"<client>/<reader>" """
+    done_serial: builtins.int
+    done_row: builtins.int
+    def __init__(
+        self,
+        *,
+        member: builtins.str = ...,
+        done_serial: builtins.int = ...,
+        done_row: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["done_row", b"done_row", "done_serial", b"done_serial", "member", b"member"]) -> None: ...
+
+global___Receipt = Receipt
 
 @typing.final
 class Report(google.protobuf.message.Message):
@@ -1337,7 +1365,10 @@ class FetchRequest(google.protobuf.message.Message):
 
     PIECES_FIELD_NUMBER: builtins.int
     COMPRESSION_FIELD_NUMBER: builtins.int
+    RECEIPTS_OF_FIELD_NUMBER: builtins.int
     compression: builtins.str
+    receipts_of: builtins.str
+    """on `tcp`, a member: the rest of the connection is its serial and row after each batch"""
     @property
     def pieces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Piece]: ...
     def __init__(
@@ -1345,8 +1376,9 @@ class FetchRequest(google.protobuf.message.Message):
         *,
         pieces: collections.abc.Iterable[global___Piece] | None = ...,
         compression: builtins.str = ...,
+        receipts_of: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["compression", b"compression", "pieces", b"pieces"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["compression", b"compression", "pieces", b"pieces", "receipts_of", b"receipts_of"]) -> None: ...
 
 global___FetchRequest = FetchRequest
 

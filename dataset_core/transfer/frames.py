@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import struct
 from typing import TypeVar
 
 import numpy as np
@@ -13,6 +14,7 @@ from dataset_core.protos import service_pb2 as pb
 M = TypeVar("M", bound=Message)
 
 PROTOCOLS = ("shm", "tcp", "grpc")  # fastest first
+RECEIPT = struct.Struct("<qq")
 COMPRESSIONS = ("lz4", "zstd")
 WORKER_SERVICE = pb.DESCRIPTOR.services_by_name["Worker"].full_name
 DISPATCHER_SERVICE = pb.DESCRIPTOR.services_by_name["Dispatcher"].full_name

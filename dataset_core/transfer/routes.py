@@ -14,7 +14,14 @@ from dataset_core.net import rpc
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.transfer import frames
 from dataset_core.transfer.survey import Reach
-from dataset_core.transfer.transports import GrpcTransport, RelayTransport, ShmTransport, TcpTransport, Transport
+from dataset_core.transfer.transports import (
+    GrpcTransport,
+    ReceiptLine,
+    RelayTransport,
+    ShmTransport,
+    TcpTransport,
+    Transport,
+)
 
 _log = logging.getLogger("dataset_service")
 _forks = 0
@@ -105,6 +112,13 @@ class Routes:
         with self._lock:
             route.busy.add(transport)
         return transport
+
+    def receipt_line(self, worker: str, member: str) -> ReceiptLine | None:
+        """None unless a socket has reached this worker."""
+        route = self._routes.get(worker)
+        if route and route.info.tcp_address and route.protocol in ("shm", "tcp"):
+            return ReceiptLine(route.info.tcp_address, self._credentials, member)
+        return None
 
     def give_back(self, worker: str, transport: Transport, *, healthy: bool) -> None:
         if healthy and transport.fallback:  # only now is it known that the worker has not simply died

@@ -154,6 +154,21 @@ class TcpTransport(_SocketTransport):
         return _decode(header, stream)
 
 
+class ReceiptLine(TcpTransport):
+    """Only for writing, which never waits."""
+
+    def __init__(self, address: str, credentials: rpc.Credentials, member: str) -> None:
+        super().__init__(address, credentials, "")
+        frames.send(self._socket, pb.FetchRequest(receipts_of=member))
+        self._socket.setblocking(False)
+        if hasattr(socket, "TCP_CORK"):  # the kernel collects them, and sends the last when the process ends
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, 1)
+
+    def write(self, serial: int, row: int) -> None:
+        if self._socket.send(frames.RECEIPT.pack(serial, row)) < frames.RECEIPT.size:
+            raise ConnectionError("the worker does not read")
+
+
 class GrpcTransport(Transport):
     def __init__(self, address: str, credentials: rpc.Credentials, compression: str) -> None:
         self._peer, self._credentials, self._compression = f"the worker at {address}", credentials, compression

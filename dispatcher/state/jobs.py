@@ -125,6 +125,12 @@ class Job:
                     self._answer_members(place.iteration, place.book)
         return place
 
+    def hear_receipt(self, client: Client, receipt: pb.Receipt) -> None:
+        for number, place in client.readings.items():
+            if place.book and f"{client.id}/{number}" == receipt.member and receipt.member in place.book.members:
+                place.book.members[receipt.member].delivered(receipt.done_serial, receipt.done_row)
+                self._store(place.iteration)
+
     def plan(self, room: float) -> None:
         """Brings every ledger that has changed up to date with its readers."""
         for iteration in list(self.active):

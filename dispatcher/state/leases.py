@@ -33,6 +33,13 @@ class Member:
     rows: int = 0
     waiting_step: int = 0
 
+    def delivered(self, serial: int, row: int) -> None:
+        """All earlier leases, and this one up to that row."""
+        self.spans = [span for span in self.spans if span.serial >= serial]
+        for span in self.spans:
+            if span.serial == serial:
+                span.done = max(span.done, row - span.start)
+
 
 @dataclass
 class Book:
@@ -72,10 +79,7 @@ class Book:
                 f"batch size and starting point: theirs are {self.terms}, yours {request.terms}"
             )
         member = self.members.setdefault(name, Member())
-        member.spans = [span for span in member.spans if span.serial >= request.done_serial]
-        for span in member.spans:
-            if span.serial == request.done_serial:
-                span.done = max(span.done, request.done_row - span.start)
+        member.delivered(request.done_serial, request.done_row)
         self._take_back(member, request.released)
         member.answered = max(member.answered, request.released)
         if request.serial > member.asked:

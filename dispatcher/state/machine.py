@@ -128,6 +128,9 @@ class State:
             for kept in list(worker.kept):
                 kept.cache.drop(kept)
             self._workers_changed()
+        for receipt in message.receipts:
+            if client := self.clients.get(receipt.member.partition("/")[0]):
+                client.job.hear_receipt(client, receipt)
         for report in message.reports:
             attempt = self.cluster.attempts.get(report.ticket)
             if attempt and attempt.slot.worker is worker:
