@@ -50,6 +50,11 @@ class Entry(Block, Task):
         return self.ledger.stream.outline.nodes[self.id.node]
 
     @property
+    def is_top(self) -> bool:
+        """Whether consumers read it."""
+        return self.id.node in self.ledger.stream.top_nodes
+
+    @property
     def settled(self) -> bool:
         """Whether computing it would change nothing."""
         return bool(self.home or self.failure or self.crowded_out or (self.outcome and not self.outcome.rows))
@@ -207,7 +212,7 @@ class Ledger:
         self.changed = (
             self.changed
             or len(self.missing) <= self.timing.depth
-            or entry.id.node in self.stream.top_nodes
+            or entry.is_top
             or (entry in self.awaited and all(each.outcome for each in self.awaited))
         )
 
@@ -258,7 +263,7 @@ class Ledger:
             self.missing[entry] = self._backlog[self] = None
 
     def _put_down(self, entry: Entry) -> None:
-        if (worker := entry.home) and worker.usable and self.policy.keeps and entry.id.node in self.stream.top_nodes:
+        if (worker := entry.home) and worker.usable and self.policy.keeps and entry.is_top:
             worker.cached[entry] = worker.held.pop(entry)
             worker.held_bytes -= entry.size
             worker.cached_bytes += entry.size
@@ -284,7 +289,7 @@ class Ledger:
         work.rows += outcome.rows
         totals.blocks += 1
         totals.skipped += outcome.skipped
-        if entry.id.node in self.stream.top_nodes:
+        if entry.is_top:
             totals.rows += outcome.rows * (self.stream.share.size if entry.node.wrapped else 1)
             totals.bytes += outcome.bytes
 

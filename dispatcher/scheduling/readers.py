@@ -112,7 +112,8 @@ class Readers:
                 ranges = walk.ranges[walk.index(start) : walk.horizon(start, rows, breadth, room)]
                 wanted.update(dict.fromkeys(each.entry for each in ranges))
             wanted.update(ahead)
-            awaited.update(dict.fromkeys(holding_up))
+            # Of a top block the walk needs only the count. Computing it again could keep the others from their turn.
+            awaited.update((each, None) for each in holding_up if not (each.outcome and each.is_top))
             for reader in readers:
                 lacking = self._tell(reader, walk, walk.horizon(starts[reader], rows, breadth, room))
                 wanted.update(dict.fromkeys(lacking))

@@ -145,7 +145,7 @@ class Scheduler:
         ledger.benched.clear()
         avoided = self._avoided(ledger)
         for entry in list(ledger.entries) if avoided else ():
-            if entry.id.node not in ledger.stream.top_nodes:
+            if not entry.is_top:
                 continue
             places = [entry.home] if entry.home else [attempt.slot.worker for attempt in entry.attempts]
             if places and all(worker.id in avoided for worker in places):
@@ -165,7 +165,7 @@ class Scheduler:
         if over() and may_go:
             newest_first = sorted(worker.held, key=lambda entry: entry not in entry.ledger.awaited)[::-1]
             for entry in (each for each in newest_first if may_go(each) and each not in each.ledger.pinned):
-                entry.crowded_out = entry in entry.ledger.awaited and entry.id.node not in entry.ledger.stream.top_nodes
+                entry.crowded_out = entry in entry.ledger.awaited and not entry.is_top
                 entry.ledger.evict(entry)
                 if not over():
                     break

@@ -11,5 +11,9 @@ def test_a_walk_waits_for_the_counts_beneath_rows_that_it_passes_over():
     simulate([144])
 
 
+def test_finished_blocks_that_push_each_other_from_a_store_leave_time_for_the_one_that_is_waited_for():
+    simulate([17])
+
+
 def test_a_lease_from_row_0_outlasts_blocks_that_are_smaller_than_its_first_batch():
     simulate([1601])
