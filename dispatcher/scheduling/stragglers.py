@@ -8,7 +8,7 @@ from dispatcher.scheduling.ledger import Entry, Ledger
 from dispatcher.scheduling.tasks import Task
 from dispatcher.scheduling.timing import LATE_FACTOR, STUCK_SECONDS, long_seconds
 
-MOST_RERUNS = 2  # after which it is taken to be slow, and left alone
+MOST_RERUNS = 2  # beside it, or in its place; after that it is taken to be slow, and left alone
 
 
 def watch(cluster: Cluster, now: float) -> None:
@@ -40,8 +40,8 @@ def late(ledger: Ledger, now: float) -> Iterator[Entry]:
     timing = ledger.timing
     patience = max(long_seconds(0), LATE_FACTOR * timing.turnaround) if timing.known else STUCK_SECONDS
     for entry in ledger.awaited:
-        is_late = entry.attempts and now - entry.attempts[-1].began > patience * (1 + entry.reruns)
-        if is_late and entry.reruns < MOST_RERUNS and not (entry.has_one_reader or is_suspect(entry)):
+        is_late = entry.attempts and now - entry.attempts[-1].began > patience * 2.0**entry.reruns
+        if is_late and len(entry.attempts) <= MOST_RERUNS and not (entry.has_one_reader or is_suspect(entry)):
             yield entry
 
 

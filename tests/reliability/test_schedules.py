@@ -17,3 +17,7 @@ def test_finished_blocks_that_push_each_other_from_a_store_leave_time_for_the_on
 
 def test_a_lease_from_row_0_outlasts_blocks_that_are_smaller_than_its_first_batch():
     simulate([1601])
+
+
+def test_a_block_that_hangs_is_raced_although_earlier_races_came_to_nothing():
+    simulate([1093])
