@@ -34,7 +34,7 @@ _THREAD_SETTINGS = (
 _MALLOC_SETTINGS = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
-    "MIMALLOC_PURGE_DELAY": "1000",
+    "MIMALLOC_PURGE_DELAY": "10000",
 }
 # So that `hash` of a string, and the order of a set, are the same on every executor and in every run.
 _HASH_SETTINGS = {"PYTHONHASHSEED": "0"}

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from dataset_core.limits import MIB
 from dataset_core.order.blocks import Spans, handy_rows
+from dataset_core.order.cutting import ROOMY_BYTES
 from dataset_core.order.outline import Node, Outline, Share, Sizes
 from dataset_core.order.stream import Stream
 from dataset_core.protos import service_pb2 as pb
@@ -150,8 +151,8 @@ def _of_level(stages: Sequence[Stage], rows: float, source_bytes: float, measure
     if any(isinstance(stage, Write) for stage in stages):
         return Sizes(group_rows=4 * _power_of_two(handy_rows(max(source_bytes, measures.work_bytes))), draw_rows=1)
     draw = 1 << int(math.log2(max(1, min(DRAW_ROWS, rows / FEWEST_GROUPS, MIB / source_bytes))))
-    call = min(handy_rows(measures.work_bytes), 1 << 16, max(16, rows / FEWEST_GROUPS), measures.call_rows)
-    call = _power_of_two(call)
+    call = max(handy_rows(measures.work_bytes), ROOMY_BYTES / 2 / max(1, measures.work_bytes))
+    call = _power_of_two(min(call, 1 << 16, max(16, 2 * rows / FEWEST_GROUPS), measures.call_rows))
     batched = next((number for number, stage in enumerate(stages) if isinstance(stage, MapBatches)), None)
     if measures.fewest_rows:
         group = max(draw, _power_of_two(min(measures.fewest_rows, 8 * handy_rows(measures.work_bytes))))

@@ -142,11 +142,20 @@ class Sink:
         if places is not None and len(ranges) == len(self.parts):
             starts = np.cumsum([0, *map(len, ranges)])
             shifts = np.array([part.start for part in ranges], np.int64) - starts[:-1]
-            refs: Refs = places + shifts[starts.searchsorted(places, side="right") - 1]
+            refs: Refs = places + shifts.take(_ranges_of(places, starts))
             return refs
         arrays = [np.arange(part.start, part.stop) if isinstance(part, range) else part for part in self.parts]
         refs = arrays[0] if len(arrays) == 1 else np.concatenate([np.empty(0, np.int64), *arrays])
         return refs if places is None else refs[places]
+
+
+def _ranges_of(places: NDArray[np.int64], starts: NDArray[np.int64]) -> NDArray[np.intp]:
+    """Which range has each place. Searching in a random order is slow, so most are looked up by their high bits."""
+    bits = (8 * int(starts[-1]) // max(1, len(places))).bit_length()
+    found = starts[1:].searchsorted(np.arange(0, starts[-1] + 1, 1 << bits), side="right").take(places >> bits)
+    beyond = np.flatnonzero(places >= starts[1:].take(found))
+    found[beyond] = starts[1:].searchsorted(places[beyond], side="right")
+    return found
 
 
 class Cursor(abc.ABC):

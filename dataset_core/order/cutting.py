@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from dataset_core.errors import to_failure
+from dataset_core.limits import MIB
 from dataset_core.order.blocks import Block, BlockId, State, handy_rows
 from dataset_core.order.cursor import Cursor, Ledger, Sink
 from dataset_core.order.outline import Node
@@ -20,6 +21,7 @@ _OUTCOME, _BYTES, _ROWS = map(operator.attrgetter, ("outcome", "bytes", "rows"))
 #: A block should take about this long. An executor stops one early at OVERRUN times this, or times its bytes.
 BLOCK_SECONDS = 0.05
 OVERRUN = 8
+ROOMY_BYTES = 24 * MIB
 
 
 @dataclass
@@ -42,10 +44,16 @@ class Cost:
         self.rows += weight * (outcome.rows / input_rows - self.rows)
         self.bytes, self.measured = max(outcome.bytes / input_rows, self.bytes * (1 - weight)), True
 
-    def block_rows(self, stream: Stream, node: Node, most: float = math.inf, seconds: float = BLOCK_SECONDS) -> int:
-        """A block that consumers read holds whole batches, unless one would take far too long or too much room."""
+    def block_rows(
+        self, stream: Stream, node: Node, most: float = math.inf, seconds: float = BLOCK_SECONDS, spare: float = 0
+    ) -> int:
+        """A block that consumers read holds whole batches, unless one would take far too long or too much room.
+
+        Fewer blocks cost fewer messages, so a quick one grows into the bytes that the stores can `spare` for it.
+        """
         group, batch = stream.group_rows(node), stream.share.in_rows_of(node.inputs[0]).size
-        rows = min(seconds / max(self.seconds, 1e-9), handy_rows(self.bytes), most)
+        fitting = max(handy_rows(self.bytes), min(spare, ROOMY_BYTES) / max(32.0, self.bytes))
+        rows = min(seconds / max(self.seconds, 1e-9), fitting, most)
         if node.inputs[0].has_blocks:  # all that it passes must be in the stores at once
             rows = min(rows, OVERRUN * handy_rows(self.bytes) / node.inputs[0].stride)
         if node.inputs[0].sizes.sequential and not node.inputs[0].stored:  # it reads a whole split in any case
@@ -112,7 +120,7 @@ def cut_block(
     outcomes = list(filter(None, map(_OUTCOME, cut.sink.blocks)))
     fitting = handy_rows(sum(map(_BYTES, outcomes)) / max(1, sum(map(_ROWS, outcomes))))
     if cut.rows > max(group, OVERRUN * fitting / 2):  # the rows below are far larger than those measured
-        cut = attempt(max(1, int(fitting / group)) * group)
+        cut = attempt(max(1, int(OVERRUN * fitting / 4 / group)) * group)
     context = cut.cursor.context
     if context.blocked and not context.failure:
         return None, cut

@@ -130,7 +130,7 @@ class Levels:
         stream, cost = self._stream, self._ledger.costs[node.number]
         most = stream.estimate(node.inputs[0]) / self._breadth if node.stages else math.inf
         most = min(most, self._room / 2 / max(1.0, cost.bytes))
-        return cost.block_rows(stream, node, most, self._ledger.block_seconds)
+        return cost.block_rows(stream, node, most, self._ledger.block_seconds, self._room / self._breadth)
 
     def _first_level(self, name: BlockId) -> Entry:
         if (entry := self._ledger.first_level.get(name)) is None:

@@ -18,7 +18,7 @@ def wide(batch):
     return {"id": batch["id"], "x": np.repeat(batch["id"][:, None], 4096, axis=1)}
 
 
-PIPELINE = dc.range(128 * ROWS).map_batches(wide).batch(ROWS // 2)
+PIPELINE = dc.range(128 * ROWS).map_batches(wide, batch_size=ROWS).batch(ROWS // 2)
 
 
 def in_store(batch):

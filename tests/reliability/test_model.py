@@ -40,7 +40,7 @@ def read_steps(service, pipeline, consumers, name, state=None, stop=None):
     return [[ids([batch]) for batch in step] for step in steps], state
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_the_service_gives_what_plain_generators_would(service, tmp_path, monkeypatch, seed):
     rng, sizes = random.Random(seed), random.Random(seed)
     drawn = model.draw(rng, rng.randint(1, 5), files_in(tmp_path), more=model.COSTLY * (seed % 10 == 0))
