@@ -40,6 +40,8 @@ def printable(name: str) -> str:
 def _site(function: object) -> str:
     while isinstance(function, functools.partial):
         function = function.func
+    if isinstance(getattr(function, "__self__", None), Stage):  # one of ours
+        return ""
     if not inspect.isroutine(function):
         function = (function if isinstance(function, type) else type(function)).__call__
     code = getattr(inspect.unwrap(function), "__code__", None)
