@@ -30,7 +30,7 @@ from dataset_core.errors import DataServiceError, changed_rows, from_failure, to
 from dataset_core.order.blocks import Block, BlockId, handy_rows, is_same
 from dataset_core.order.cursor import Context, Sink, tally
 from dataset_core.order.cutting import OVERRUN
-from dataset_core.order.folds import FOLDS, Folded
+from dataset_core.order.folds import FOLDS, Folded, fold_in
 from dataset_core.order.outline import Node
 from dataset_core.order.stream import Stream, pass_lap
 from dataset_core.plan.plan import Plan
@@ -65,8 +65,9 @@ class _Output:
 
     def next_slice(self, input_rows: int) -> float:
         """How many input rows to put through the stages at once. Few at first, as they may be unlike those measured."""
-        rows = handy_rows(self._bytes / input_rows) if input_rows else SLICE_ROWS / 16
-        return min(rows / 8, SLICE_ROWS) if input_rows and any(stage.code for stage in self._stages) else rows
+        rows = handy_rows(self._bytes / input_rows if input_rows else self._sample_bytes)
+        rows = min(rows / 8, SLICE_ROWS) if any(stage.code for stage in self._stages) else rows
+        return rows if input_rows else min(rows, SLICE_ROWS / 16)
 
     def add(self, passage: Passage, run: BlockRun, *, last: bool) -> None:
         self.seconds = list(map(operator.add, self.seconds, passage.seconds))
@@ -217,12 +218,12 @@ class Computer:
 
     def _inputs(self, below: Node, block: Block, fetch: Fetch) -> Gathering:
         cursor, get = self.stream.below(block.id, block.anchor, block.known), functools.partial(self._get, fetch=fetch)
-        sink = (Folded if below.op in FOLDS else Sink)(listed=True)
+        sink = (Folded if (fold := fold_in(below)) else Sink)(listed=True)
         if cursor.advance(block.input_rows, sink) != block.input_rows:
             raise cursor.context.failure or DataServiceError("a block's anchor does not lead to its rows")
         self._own = {key: rows for key, rows in self._own.items() if self._is_still_of_use(key[0], sink)}
-        if isinstance(sink, Folded):
-            return folding.Folding(below, sink, get, block.id.part)
+        if fold and isinstance(sink, Folded):
+            return folding.Folding(fold, sink, get, block.id.part)
         return Gathering(sink, get, borrowed=below.has_blocks)
 
     def _take(self, node: Node, inputs: Gathering, start: int, stop: int) -> pa.RecordBatch:

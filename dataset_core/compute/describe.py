@@ -84,6 +84,7 @@ class Describer:
     def __init__(self, plan: Plan, listings: list[Listing], chain_of: Callable[[Node], Chain], batch_rows: int) -> None:
         self._plan, self._stages, self._sources = plan, plan.stages, plan.sources
         self._listings, self._chain_of, self._batch_rows = listings, chain_of, batch_rows
+        self._names = names.of_stages(self._stages)
         self._scans: list[pb.ScanInfo] = []
         self._source_sizes: list[SourceSizes] = []
         self._prepared = Prepared([listing.splits for listing in listings], [], {})
@@ -127,7 +128,7 @@ class Describer:
         own = self.measures.get(node.number) or Measures(work_bytes=self.measures[len(self.measures) - 1].row_bytes)
         reads = node if node.op == "scan" or node.inputs[0].stored else node.inputs[0]
         first = self._sources[reads.count or 0].name if reads.op == "scan" else "gather"
-        labels = [first, *map(names.of_stages(self._stages).__getitem__, node.stages), "store"]
+        labels = [first, *map(self._names.__getitem__, node.stages), "store"]
         size = own.work_bytes * (sizes.DRAW_ROWS if node.op == "passes" else 1)
         return replace(node, row_bytes=size, row_seconds=own.seconds, labels=tuple(labels))
 

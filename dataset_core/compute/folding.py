@@ -62,7 +62,7 @@ class Folding(Gathering):
             batches = [super().rows(start, stop), *(other.rows(start, stop) for other in self._others)]
             return _folded(self._node, batches, np.arange(start, stop) + self._first)
         starts, size = self._starts[start:stop], self._node.count or 1
-        first, span = int(starts[0]), int(starts[-1] - starts[0]) + size
+        first, span = int(starts.min()), int(np.ptp(starts)) + size
         if span <= len(starts) * size:
             return _folded(self._node, [super().rows(first, first + span)], starts - first)
         rows = self.at(_each_row(starts, size))  # most of the rows between are in no window

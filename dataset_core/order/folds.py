@@ -14,11 +14,17 @@ from dataset_core.order.blocks import Block, State
 from dataset_core.order.cursor import Context, Cursor, Need, Planner, Sink
 from dataset_core.order.eras import restored
 from dataset_core.order.outline import Node
-from dataset_core.order.permutations import ROW_BITS
+from dataset_core.order.permutations import ROW_BITS, Refs
 
-#: A level lies directly on each of these, and makes their rows as it gathers them.
+#: The level above each of these makes their rows as it gathers them. Only a shuffle of windows may lie between.
 FOLDS = ("zip", "window", "enumerate")
 Starts = range | NDArray[np.int64]
+
+
+def fold_in(below: Node) -> Node | None:
+    """The node whose rows the level directly above this one makes."""
+    node = below.inputs[0] if below.op == "shuffle" else below
+    return node if node.op in FOLDS else None
 
 
 @dataclass(eq=False)
@@ -27,6 +33,10 @@ class Folded(Sink):
 
     sides: list[Sink] = field(default_factory=list)  # the rows of each input of a `zip`
     starts: list[NDArray[np.int64]] = field(default_factory=list)  # where each sliding window begins among `parts`
+
+    def add_windows(self, starts: NDArray[np.int64], rows: Sequence[range | Refs]) -> None:
+        self.starts.append(starts + sum(map(len, self.parts)))
+        self.parts += rows
 
 
 @contextlib.contextmanager
@@ -153,8 +163,7 @@ class Sliding(Cursor):
         elif self.context.blocked:
             stop = min(stop, place)
         if self._node.op == "window" and isinstance(sink, Folded) and rows and len(starts):
-            sink.starts.append(_array(starts) + sum(map(len, sink.parts)))
-            sink.parts += rows.parts
+            sink.add_windows(_array(starts), rows.parts)
         elif rows and sink and sink.listed and len(starts):
             sink.parts.append(rows.refs(_array(starts)))
         with _afresh(self.context):

@@ -129,11 +129,13 @@ class Mix(Cursor):
         """How many of the next rows can be drawn without one input going past the place where another ends."""
         reach = []
         for i, rows in self._leap(live, count + 2 * len(live)).items():
-            context = replace(self.context, blocked=False, failure=None)
-            ahead = restored(self._child(context, i), self._inputs[i].state())
-            reach.append(self._taken[i] + ahead.advance(rows, sink and Sink(listed=False)))
+            reach.append(self._taken[i] + self._look_ahead(i, rows, sink, self.context))
         rows = int(rows_until_first_ends(reach, [self._weights[i] for i in live]))
         return max(1, min(count, rows - sum(self._taken[i] for i in live)))
+
+    def _look_ahead(self, i: int, count: int, sink: Sink | None, context: Context) -> int:
+        ahead = restored(self._child(replace(context, blocked=False, failure=None), i), self._inputs[i].state())
+        return ahead.advance(count, sink and Sink(listed=False))
 
     def _leap(self, live: list[int], count: int) -> dict[int, int]:
         """Each input's share of a stretch that falls short of `count` rows by at most two for each input."""
@@ -160,6 +162,8 @@ class Mix(Cursor):
         return moved
 
     def _draw(self, i: int, count: int, sink: Sink | None) -> int:
+        if count and self.context.blocked and not self.context.failure:  # the ledger then waits for all at once
+            self._look_ahead(i, count, sink, replace(self.context, seen={}))
         drawn = self._inputs[i].advance(count, sink) if count and not self.context.blocked else 0
         self._taken[i] += drawn
         self._rows[i] += drawn

@@ -13,6 +13,7 @@ from dataset_core.errors import CheckpointError
 from dataset_core.order.blocks import State
 from dataset_core.order.cursor import Cursor, Need, Planner, Sink
 from dataset_core.order.eras import bare, restored
+from dataset_core.order.folds import Folded
 from dataset_core.order.level import LevelCursor
 from dataset_core.order.permutations import ROW_BITS, Refs, permutation, permute
 from dataset_core.order.scan import changed_survivors
@@ -70,10 +71,12 @@ class _Windowed(Cursor):
             step = min(count - moved, self.length(self._rows) - self._row)
             if sink is not None and step:
                 bases = np.array([sink.base(block) for block in window.blocks], np.int64)
-                if sink.listed:
-                    sink.parts.append(
-                        _renumbered(self.arrange(window, self._rows, range(self._row, self._row + step)), bases)
-                    )
+                wanted = range(self._row, self._row + step)
+                if isinstance(sink, Folded) and isinstance(window, Folded) and window.starts:
+                    starts = Sink(listed=True, parts=list(window.starts))
+                    sink.add_windows(self.arrange(starts, self._rows, wanted), [_renumbered(window.refs(), bases)])
+                elif sink.listed:
+                    sink.parts.append(_renumbered(self.arrange(window, self._rows, wanted), bases))
             self._row, moved = self._row + step, moved + step
             if self._row >= self.length(self._rows):
                 self._number += 1
@@ -114,7 +117,8 @@ class _Windowed(Cursor):
         return restored(self._below.build(), state)
 
     def _load(self, sink: Sink | None) -> Sink | None:
-        self._before, window, self._passing = self._inner.state(), Sink(listed=bool(sink and sink.listed)), sink is None
+        self._before, self._passing = self._inner.state(), sink is None
+        window = type(sink)(sink.listed) if sink else Sink(listed=False)
         unread = self._passing and self._below.exact
         self._rows = self._inner.advance(self._most or math.prod(self._shape), None if unread else window)
         self._failed = self.context.blocked

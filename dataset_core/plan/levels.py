@@ -127,6 +127,8 @@ class _Sorter:
             once = self._shuffle(replace(below, cache=None), stage, number)
             below = replace(_as_level(once.inputs[0] if once.op == "shuffle" else once), cache=below.cache)
             return Node("shuffle", stage.window_rows, (below,), seed=stage.seed)
+        if below.op == "level" and below.inputs[0].op == "window" and not below.stages:  # they overlap until gathered
+            return replace(below, inputs=(Node("shuffle", stage.window_rows, below.inputs, seed=stage.seed),))
         below = self._sliced_at_source(below) or below
         level = below if below.op == "level" else None
         scan = below.inputs[0] if level else below

@@ -31,18 +31,19 @@ class Stored(NamedTuple):
 class _Mapping:
     """It lasts as long as its stack does."""
 
-    alive: ClassVar["weakref.WeakSet[_Mapping]"] = weakref.WeakSet()
+    sizes: ClassVar[dict[int, int]] = {}  # of all that are alive
 
     def __init__(self, path: str, stored: Stored) -> None:
         with pa.memory_map(path) as file:
             content = file.read_buffer()
         order: Literal["F", "C"] = "F" if stored.fortran else "C"
         self.array: NDArray[Any] = np.ndarray(stored.shape, stored.dtype, content, stored.offset, order=order)
-        self.alive.add(self)
+        self.sizes[id(self)] = self.array.nbytes
+        weakref.finalize(self, self.sizes.pop, id(self))
 
     @classmethod
     def has_room(cls, size: int) -> bool:
-        return len(cls.alive) < MAPPED_FILES and size + sum(each.array.nbytes for each in cls.alive) <= MAPPED_BYTES
+        return len(cls.sizes) < MAPPED_FILES and size + sum(cls.sizes.values()) <= MAPPED_BYTES
 
 
 class Stack:

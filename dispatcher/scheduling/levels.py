@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from dataset_core.order.blocks import Block, BlockId, State
-from dataset_core.order.cursor import Need
+from dataset_core.order.cursor import Need, Sink
 from dataset_core.order.cutting import OVERRUN, cut_block
 from dataset_core.order.outline import Node
 from dispatcher.scheduling.ledger import FIRST_ROW, Entry, Ledger
@@ -169,6 +169,10 @@ class Levels:
         rows, before = rows if rows <= most else max(1, -(-int(most) // group)) * group, len(self.asked)
         entry, cut = cut_block(stream, place, state, rows, self, ledger.new_entry, self.eager)
         if entry is None:
+            if self.eager and node.number in stream.top_nodes:  # the reader waits only for its next step
+                del self.asked[before:]
+                step = stream.share.in_rows_of(node.inputs[0]).step
+                stream.below(place, state, self).advance(min(rows, max(group, step)), Sink(listed=False))
             asked = list(dict.fromkeys(self.asked[before:]))
             level.stuck[self.eager] = (place.part, asked, _finished(asked))
             if (progress := cut.progress) and progress != state:
