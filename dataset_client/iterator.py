@@ -83,6 +83,12 @@ class EpochIterator:
         refuse_fork(self._pid)
         return start
 
+    @property
+    def in_hand(self) -> int:
+        """How many more batches came with the last one, and could not go to another consumer."""
+        source = self._prefetcher
+        return source.chunk.steps - source.steps if source and source.chunk and not source.reader.lease else 0
+
     def start_again(self) -> None:
         """Its next batch comes from the dataset's position, as a new iterator's would."""
         if self._close:

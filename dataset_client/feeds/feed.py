@@ -3,16 +3,17 @@
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any, Generic, Self, TypeVar
 
 from dataset_client.dataset import DataServiceDataset
 from dataset_client.feeds.columns import as_columns
 from dataset_client.feeds.read_ahead import ReadAhead
-from dataset_client.iterator import close_with, refuse_fork
+from dataset_client.iterator import EpochIterator, close_with, refuse_fork
 from dataset_client.registration import distribute
 from dataset_core import checks
 from dataset_core.checkpoints.changes import Policy
+from dataset_core.compute.batches import Batch
 from dataset_core.errors import CheckpointError, DataServiceError
 from dataset_core.pipeline.building import Pipeline
 from dataset_core.seeds import derive
@@ -23,6 +24,7 @@ Source = Pipeline | DataServiceDataset
 _Position = Callable[[], dict[str, Any]] | CheckpointError
 
 PREFETCH = 2
+MOST_TOGETHER = 64  # batches that move at once
 
 _jobs = itertools.count()
 
@@ -54,9 +56,16 @@ class Feed(Generic[T]):
     """
 
     def __init__(
-        self, dataset: DataServiceDataset, convert: Callable[[dict[str, Any]], T], prefetch: int, *, owned: bool
+        self,
+        dataset: DataServiceDataset,
+        convert: Callable[[dict[str, Any]], T],
+        prefetch: int,
+        *,
+        owned: bool,
+        move: Callable[[Sequence[T]], Iterator[T]] | None = None,
     ) -> None:
-        self.dataset, self._convert, self._owned = dataset, convert, owned
+        """`move` is given the converted batches of one fetch. The trainer's thread iterates what it returns."""
+        self.dataset, self._convert, self._owned, self._move = dataset, convert, owned, move
         self._prefetch = checks.integer("prefetch", prefetch)
         self._reader: ReadAhead[tuple[T, _Position]] | None = None
         self._skipping: object = None  # a reader that `skip` has stopped, and whose iterator is to go on
@@ -138,8 +147,7 @@ class Feed(Generic[T]):
         with iter(self.dataset) as batches:
             # This thread starts the epoch, as another could not be interrupted while it did.
             started = itertools.chain(list(itertools.islice(batches, 1)), batches)
-            items = ((self._convert(as_columns(batch)), _position_of(self.dataset)) for batch in started)
-            reader = self._reader = ReadAhead(items, self._prefetch, batches.close)
+            reader = self._reader = ReadAhead(self._groups(started, batches), self._prefetch, batches.close)
             try:
                 for batch, position in iter(reader.take, None):
                     if self._unconfirmed is None:
@@ -154,6 +162,24 @@ class Feed(Generic[T]):
         if self._unconfirmed is None:
             self._position = _position_of(self.dataset)
         return False
+
+    def _groups(self, batches: Iterator[Batch], epoch: EpochIterator) -> Iterator[Iterator[tuple[T, _Position]]]:
+        group: list[tuple[T, _Position]] = []
+
+        def finished() -> Iterator[tuple[T, _Position]]:
+            converted, positions = zip(*group, strict=True)
+            group.clear()
+            return zip(self._move(converted) if self._move else converted, positions, strict=False)
+
+        try:
+            for batch in batches:
+                group.append((self._convert(as_columns(batch)), _position_of(self.dataset)))
+                if not (self._move and epoch.in_hand and len(group) < MOST_TOGETHER):
+                    yield finished()
+        except Exception:
+            if group:  # those before the one at fault
+                yield finished()
+            raise
 
 
 class FeedIterator(Generic[T]):

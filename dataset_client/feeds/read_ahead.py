@@ -13,19 +13,27 @@ HEAD_START_SECONDS = 0.002
 class ReadAhead(Generic[T]):
     """Gives the items in order, then raises whatever ended them. With a `depth` of 0 there is no thread.
 
+    They come in groups, each of which is iterated by the caller, who needs no lock for that.
+
     `interrupt` must make a blocked `next(items)` return or raise.
     """
 
-    def __init__(self, items: Iterator[T], depth: int, interrupt: Callable[[], None]) -> None:
+    def __init__(self, items: Iterator[Iterator[T]], depth: int, interrupt: Callable[[], None]) -> None:
         self._items, self._depth, self._interrupt = items, depth, interrupt
         self._changed = threading.Condition()
-        self._ready: deque[T] = deque()
+        self._ready: deque[Iterator[T]] = deque()
+        self._current: Iterator[T] = iter(())
         self._end: BaseException | None = None
         self._thread = threading.Thread(target=self._fill, name="dataset-service-feed", daemon=True)
         if depth:
             self._thread.start()
 
     def take(self) -> T:
+        while (item := next(self._current, None)) is None:
+            self._current = self._next_group()
+        return item
+
+    def _next_group(self) -> Iterator[T]:
         with self._changed:
             # The wait is as long as one on `items`, which has its own deadline.
             self._changed.wait_for(lambda: self._ready or self._end or not self._depth)
@@ -40,7 +48,7 @@ class ReadAhead(Generic[T]):
         """Drops what is ready. From now on `take` raises `end`."""
         with self._changed:
             self._ready.clear()
-            self._end = end
+            self._current, self._end = iter(()), end
             self._changed.notify_all()
         self._interrupt()
         # The garbage collector may call this on any thread.
@@ -63,7 +71,7 @@ class ReadAhead(Generic[T]):
             self._changed.wait_for(lambda: self._end or not self._ready, HEAD_START_SECONDS)
             return self._end is None
 
-    def _add(self, item: T) -> None:
+    def _add(self, item: Iterator[T]) -> None:
         with self._changed:
             if self._end is None:
                 self._ready.append(item)

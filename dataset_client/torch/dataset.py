@@ -12,8 +12,9 @@ import torch.utils.data
 
 from dataset_client.dataset import DataServiceDataset
 from dataset_client.feeds.feed import PREFETCH, Feed, FeedIterator, Source, check_source, open_dataset
+from dataset_client.torch.moving import link_to, mover
 from dataset_client.torch.ranks import program_name, rank_and_size
-from dataset_client.torch.tensors import ToTensors
+from dataset_client.torch.tensors import prepared, with_tensors
 from dataset_client.wrappers import refuse_other_loaders
 from dataset_core import checks
 from dataset_core.checkpoints.changes import Policy
@@ -34,9 +35,10 @@ class IterableDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
 
     Args:
         source: A pipeline, which the ranks of `torch.distributed` divide; or a dataset, which is read as it is.
-        device: Where to move the tensors, ahead of the trainer.
-        pin_memory: Whether to copy the tensors to page-locked memory, before any move.
-        prefetch: How many batches a thread keeps ready as tensors. By default 2 if they are to be pinned or moved.
+        device: Where to move the tensors. The batches of one fetch move together, and share their memory there.
+        pin_memory: Whether to copy the tensors to page-locked memory. A move to a CUDA device always does.
+        prefetch: How many batches a thread keeps ready, or fetches if they are to be pinned or moved. By default 2 in
+            that case, and else 0.
         consumer_index: With `num_consumers`, replaces the rank and the world size. Ranks with equal indexes get
             equal batches, as in tensor parallelism.
         num_consumers: The number of different shares of the rows.
@@ -154,7 +156,7 @@ class IterableDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     def _connect(self) -> Feed[dict[str, Any]]:
         if self._closed:
             raise DataServiceError("the dataset was closed")
-        convert = ToTensors(self._device, self._pin_memory)
+        link = link_to(self._device, self._pin_memory)
         index, count = self._opened_as = self._consumer or rank_and_size()
         dataset = open_dataset(self._source, index, count, program_name(), **self._options)
         if count > 1 and dataset.num_consumers is None:
@@ -164,7 +166,9 @@ class IterableDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
                 dataset,
                 count,
             )
-        feed = Feed(dataset, convert, self._prefetch, owned=dataset is not self._source)
+        convert = prepared if link else lambda batch: with_tensors(prepared(batch))
+        move = mover(link) if link else None
+        feed = Feed(dataset, convert, self._prefetch, owned=dataset is not self._source, move=move)
         if self._confirming:
             feed.require_confirmation()
         return feed

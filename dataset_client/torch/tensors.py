@@ -1,7 +1,7 @@
-"""NumPy batches as tensors, pinned and on a device if need be."""
+"""NumPy batches as tensors."""
 
-import logging
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,53 +10,57 @@ from numpy.typing import NDArray
 from dataset_client.feeds.columns import as_ticks, end_to_end
 from dataset_core.arrays.types import is_bfloat16
 
-_log = logging.getLogger("dataset_service")
+#: A batch in which every array can become a tensor.
+Prepared = dict[str, Any]
 
 
-class ToTensors:
-    """Made on the trainer's thread, whose current device it keeps, and called on any."""
+class _Ragged(NamedTuple):
+    """Rows that are arrays of numbers. They become views of one tensor."""
 
-    def __init__(self, device: torch.device | None, pin_memory: bool) -> None:
-        self._device = None if device is None else torch.empty(0, device=device).device
-        self._pin_for: int | None = None
-        if pin_memory and torch.accelerator.is_available():
-            index = None if self._device is None else self._device.index
-            self._pin_for = torch.accelerator.current_device_index() if index is None else index
-        elif pin_memory:
-            _log.warning("pin_memory=True has no effect, as PyTorch finds no accelerator")
+    values: NDArray[Any]
+    shapes: NDArray[np.int64]
 
-    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        if self._pin_for is None:
-            return self._struct(batch, "")
-        with torch.accelerator.device_index(self._pin_for):  # or every rank would take memory on device 0
-            return self._struct(batch, "")
 
-    def _struct(self, values: dict[str, Any], prefix: str) -> dict[str, Any]:
-        return {name: self._column(value, prefix + name) for name, value in values.items()}
+def prepared(batch: dict[str, Any], prefix: str = "") -> Prepared:
+    return {name: _column(value, prefix + name) for name, value in batch.items()}
 
-    def _column(self, value: Any, name: str) -> Any:
+
+def _column(value: Any, name: str) -> Any:
+    if isinstance(value, dict):
+        return prepared(value, f"{name}.")
+    if not isinstance(value, np.ndarray | np.generic):  # of a pipeline without `batch`
+        return value
+    if (array := np.asarray(value)).dtype != object:
+        return as_ticks(array)
+    first = next((row for row in array if row is not None), None)
+    if array.ndim > 1 or not isinstance(first, np.ndarray) or first.dtype == object:
+        return array.tolist()
+    return _Ragged(*end_to_end(array, name))
+
+
+def as_tensor(array: NDArray[Any]) -> torch.Tensor:
+    """It shares the array's memory."""
+    if is_bfloat16(array.dtype):
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def arrays_in(batch: Prepared) -> Iterator[NDArray[Any]]:
+    """In the order in which `with_tensors` asks for them."""
+    for value in batch.values():
         if isinstance(value, dict):
-            return self._struct(value, f"{name}.")
-        if not isinstance(value, np.ndarray | np.generic):  # of a pipeline without `batch`
-            return value
-        array = np.asarray(value)
-        return self._objects(array, name) if array.dtype == object else self._tensor(array)
+            yield from arrays_in(value)
+        elif isinstance(value, np.ndarray | _Ragged):
+            yield value.values if isinstance(value, _Ragged) else value
 
-    def _objects(self, rows: NDArray[Any], name: str) -> Any:
-        """A list. Rows that are arrays of numbers become views of one tensor, which moves in one piece."""
-        first = next((row for row in rows if row is not None), None)
-        if rows.ndim > 1 or not isinstance(first, np.ndarray) or first.dtype == object:
-            return rows.tolist()
-        values, shapes = end_to_end(rows, name)
-        parts = torch.split(self._tensor(values), shapes.prod(axis=1).tolist())
-        return list(parts if first.ndim == 1 else map(torch.reshape, parts, shapes.tolist()))
 
-    def _tensor(self, array: NDArray[Any]) -> torch.Tensor:
-        if is_bfloat16(array.dtype):
-            tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-        else:
-            tensor = torch.from_numpy(as_ticks(array))
-        if self._pin_for is not None:
-            tensor = tensor.pin_memory()
-        # The copy blocks this thread, so the trainer may use the result on any stream.
-        return tensor if self._device is None else tensor.to(self._device)
+def with_tensors(batch: Prepared, tensor_of: Callable[[NDArray[Any]], torch.Tensor] = as_tensor) -> dict[str, Any]:
+    def column(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return tensor_of(value)
+        if not isinstance(value, _Ragged):
+            return with_tensors(value, tensor_of) if isinstance(value, dict) else value
+        parts = torch.split(tensor_of(value.values), value.shapes.prod(axis=1).tolist())
+        return list(parts if value.shapes.shape[1] == 1 else map(torch.reshape, parts, value.shapes.tolist()))
+
+    return {name: column(value) for name, value in batch.items()}

@@ -108,7 +108,7 @@ def test_the_state_ignores_what_was_prefetched(service, monkeypatch):
 def test_reading_ahead_is_bounded():
     taken = threading.Semaphore(0)
     numbers = itertools.count()
-    reader = ReadAhead((taken.release() or number for number in numbers), 2, lambda: None)
+    reader = ReadAhead((taken.release() or iter([number]) for number in numbers), 2, lambda: None)
     assert reader.take() == 0
     assert all(taken.acquire(timeout=DEADLINE) for _ in range(3))
     reader.close(StopIteration())
