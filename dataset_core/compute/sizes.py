@@ -125,7 +125,7 @@ def _of_scan(node: Node, spans: Spans, info: pb.ScanInfo, source: SourceSizes, w
     largest = max((span.rows for span in spans.spans), default=1)
     rows = min(handy_rows(source.row_bytes), max(1, window / places) if node.shuffled else math.inf)
     if info.single_reader:  # its rows are made by the user's code, which may be slow
-        rows = min(rows, DRAW_ROWS**2, max(2 * DRAW_ROWS, spans.rows / FEWEST_GROUPS))
+        rows = min(rows, DRAW_ROWS * FEWEST_GROUPS, max(2 * DRAW_ROWS, spans.rows / FEWEST_GROUPS))
     # A split is read whole, which is far quicker, even if that halves a window's places.
     whole = largest <= (2 * rows if info.single_reader else 4 * handy_rows(source.row_bytes))
     whole &= not node.shuffled or round(window / largest) >= places / 2

@@ -144,12 +144,13 @@ class GeneratorSource(Source):
 
     def _runs(self, split: Split, sizes: list[int]) -> Generator[tuple[int, Collector], None, None]:
         """Runs of whole groups, of each of these sizes in turn, with their places in the shard."""
-        start, (owned, _) = 0, survey(self.function)
+        start, (owned, may_draw) = 0, survey(self.function)
+        may_draw = may_draw or (self.shards is not None and survey(self.shards[split.locator])[1])
         with contextlib.closing(self._items(split.locator)) as items:
             for size in itertools.cycle(sizes):
                 rows = Collector()
                 try:
-                    self._draw(items, split, range(start, start + size, GROUP_ROWS), rows, owned)
+                    self._draw(items, split, range(start, start + size, GROUP_ROWS), rows, owned, may_draw)
                 except Exception as cause:
                     place = f"row {start + len(rows)} of {split.file}"
                     rows.cut(len(rows) - len(rows) % GROUP_ROWS)
@@ -163,11 +164,12 @@ class GeneratorSource(Source):
                 yield start, rows
                 start += len(rows)
 
-    def _draw(self, items: Iterator[Any], split: Split, groups: range, rows: Collector, owned: Owned) -> None:
+    def _draw(self, items: Iterator[Any], split: Split, groups: range, rows: Collector, owned: Owned, seeded: bool) -> None:
         columns = self.columns
         with borrowed_globals(owned) as reseed:
             for start in groups:
-                reseed(derive("generator", split.locator, start))
+                if seeded:
+                    reseed(derive("generator", split.locator, start))
                 rows.extend(itertools.islice(items, GROUP_ROWS), lambda item: _as_row(item, columns))
                 if len(rows) < start + GROUP_ROWS - groups.start:
                     break

@@ -30,7 +30,8 @@ class Pieces(NamedTuple):
 
 def join(lengths: Ints, length: int) -> Pieces:
     ends = lengths.cumsum()
-    edges = np.union1d(ends, np.arange(0, ends[-1], length))
+    edges = np.sort(np.append(ends, np.arange(0, ends[-1], length)), kind="stable")  # which merges two sorted runs
+    edges = edges[np.diff(edges, prepend=-1) > 0]
     return Pieces(edges[:-1], np.diff(edges), edges[:-1] // length)
 
 

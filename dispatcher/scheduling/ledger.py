@@ -190,7 +190,7 @@ class Ledger:
             if loser.began < attempt.began and loser.slot.worker is not worker:
                 self.benched[loser.slot] = now + min(10 * (now - loser.began), 60)
         self._cancel(entry)
-        self.timing.add(sum(report.seconds), attempt.began, now, len(self._cluster.workers))
+        self.timing.add(entry.level, sum(report.seconds), attempt.began, now, len(self._cluster.workers))
         self._account(entry, report)
         if entry.outcome and not is_same(entry.outcome, outcome):
             self._outbox.to_worker(worker.id).drop.append(attempt.ticket)

@@ -36,9 +36,11 @@ class Timing:
         self._since = math.inf
         self._linger = self._each = self.turnaround = 0.0
         self.known = False
-        self.depth = 2
+        self._by_level: dict[int, float] = {}
+        self.depth = 2  # blocks to queue on an executor
+        self.ahead = 4  # and to look ahead for it. Many quick ones on one level are no reason for as many on another
 
-    def add(self, seconds: float, began: float, now: float, workers: int) -> None:
+    def add(self, level: int, seconds: float, began: float, now: float, workers: int) -> None:
         self._recent.append(now - began)
         # Levels finish in bursts, which are longer on more workers. The look-ahead must not swing with them.
         self._count = min(self._count + 1, len(self._recent) * workers)
@@ -47,7 +49,12 @@ class Timing:
         self.known, self._since = True, min(self._since, now)
         # A tenth of the stream's age at most, so that its first batch does not wait.
         self._linger = min(max(2 * BLOCK_SECONDS, workers / REPORTS_PER_SECOND), (now - self._since) / 10)
-        self.depth = min(MOST_QUEUED, max(2, int(BLOCK_SECONDS / self._each)) + round(self._linger / self._each))
+        mean = self._by_level.get(level, seconds)
+        self._by_level[level] = mean + (seconds + 1e-9 - mean) / self._count
+        self.depth, self.ahead = self._depth_for(self._each), self._depth_for(max(self._by_level.values())) + 2
+
+    def _depth_for(self, each: float) -> int:
+        return min(MOST_QUEUED, max(2, int(BLOCK_SECONDS / each)) + round(self._linger / each))
 
     @property
     def each(self) -> float:

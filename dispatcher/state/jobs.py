@@ -139,7 +139,7 @@ class Job:
                 for _ in range(8):
                     if not zone.ledger.changed:
                         break
-                    breadth = max(1, self.executors) * (zone.ledger.timing.depth + 2)
+                    breadth = max(1, self.executors) * zone.ledger.timing.ahead
                     zone.plan(breadth, room)
             self._tidy(iteration)
 
