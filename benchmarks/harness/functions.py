@@ -33,8 +33,8 @@ def ready_made_images(block: Batch) -> Batch:
 
 
 def featurize(block: Batch) -> Batch:
-    dense = np.stack([np.log1p(block[name]) for name in DENSE_COLUMNS], axis=1)
-    sparse = np.stack([(block[name] % HASH_BUCKETS).astype(np.int32) for name in ID_COLUMNS], axis=1)
+    dense = np.stack([np.log1p(block[name]) for name in DENSE_COLUMNS if name in block], axis=1)
+    sparse = np.stack([(block[name] % HASH_BUCKETS).astype(np.int32) for name in ID_COLUMNS if name in block], axis=1)
     return {"label": block["label"], "dense": dense, "sparse": sparse}
 
 

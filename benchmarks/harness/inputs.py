@@ -15,7 +15,7 @@ from benchmarks.harness.workloads import DENSE_COLUMNS, ID_COLUMNS, input_folder
 FILES = 16
 
 
-def _clicks(rows: int, rng: np.random.Generator) -> pa.Table:
+def clicks(rows: int, rng: np.random.Generator) -> pa.Table:
     columns = {"label": (rng.random(rows) < 0.25).astype(np.int32)}
     for name in DENSE_COLUMNS:
         columns[name] = rng.lognormal(1.0, 1.5, rows).astype(np.float32)
@@ -56,7 +56,7 @@ def _images(rows: int, rng: np.random.Generator) -> pa.Table:
 
 # How to make rows, the rows in a row group, and the row groups in a file.
 LAYOUTS: dict[str, tuple[Callable[[int, np.random.Generator], pa.Table], int, int]] = {
-    "clicks": (_clicks, 65_536, 3),
+    "clicks": (clicks, 65_536, 3),
     "tokens": (_tokens, 4_096, 3),
     "images": (_images, 128, 3),
 }

@@ -42,6 +42,7 @@ class Measurement:
     first_batch_seconds: float | None = None
     trainer_cpu_seconds_per_gb: float | None = None
     p99_wait_seconds: float | None = None
+    longest_wait_seconds: float | None = None
     peak_memory_bytes: int | None = None
     between_epochs_seconds: float | None = None
 
@@ -137,4 +138,5 @@ def measure(start: Callable[[], Iterable[Batch]], workload: Workload, seconds: f
         first_batch_seconds=first_batch_seconds,
         trainer_cpu_seconds_per_gb=lap.cpu_seconds / (lap.batches * workload.batch_bytes / 1e9),
         p99_wait_seconds=float(np.percentile(lap.waits, 99)),
+        longest_wait_seconds=max(lap.waits),
     )

@@ -33,6 +33,11 @@ def images(cache: Path) -> "dc.Pipeline":
     return rows.repeat().batch(WORKLOADS["images"].batch_size)
 
 
+def images_by_function(cache: Path) -> "dc.Pipeline":
+    rows = dc.read_parquet(input_files("images", cache)).shuffle(seed=0).map(functions.decode_and_crop)
+    return rows.repeat().batch(WORKLOADS["images"].batch_size)
+
+
 def epochs(cache: Path) -> "dc.Pipeline":
     return dc.range(EPOCH_ROWS).batch(WORKLOADS["epochs"].batch_size)
 

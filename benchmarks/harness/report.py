@@ -17,6 +17,7 @@ _COSTS = (
     ("Between epochs (ms)", "between_epochs_seconds", 1e3),
     ("Trainer CPU (s/GB)", "trainer_cpu_seconds_per_gb", 1),
     ("p99 wait (ms)", "p99_wait_seconds", 1e3),
+    ("Longest wait (ms)", "longest_wait_seconds", 1e3),
     ("Peak PSS (MB)", "peak_memory_bytes", 1e-6),
 )
 
@@ -43,7 +44,7 @@ def best_rate(results: Sequence[Result], workload: Workload, role: str) -> float
 
 def _row(result: Result, results: Sequence[Result]) -> list[str]:
     workload, contender = result.workload, result.contender
-    tuned = len(contender.settings) > 1 and result.setting
+    tuned = len(contender.settings_for(workload.name)) > 1 and result.setting
     cells = [f"{workload.name} ({workload.unit})", contender.title + (f", {result.setting}" if tuned else "")]
     rate = median(result)
     if rate is None:

@@ -60,13 +60,13 @@ def run_trial(workload: Workload, contender: Contender, cache: Path, setting: st
 
 
 def _best_setting(workload: Workload, contender: Contender, cache: Path) -> str:
-    if len(contender.settings) == 1:
-        return contender.settings[0]
+    if len(settings := contender.settings_for(workload.name)) == 1:
+        return settings[0]
 
     def rate(setting: str) -> float:
         return run_trial(workload, contender, cache, setting, _TUNING_SECONDS).rate
 
-    return max(contender.settings, key=rate)
+    return max(settings, key=rate)
 
 
 def compare(

@@ -75,7 +75,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(CASES)}")
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="default: all")
-    parser.add_argument("--seconds", type=float, default=4, help="of each timing, after a third as long to warm up")
+    parser.add_argument("--seconds", type=float, default=9, help="of each timing, after a third as long to warm up")
     parser.add_argument("--repeats", type=int, default=3, help="timings of each contender")
     parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE, help="for about 300 MB of inputs")
     flags = parser.parse_args()

@@ -21,6 +21,10 @@ class Contender:
     """Where there are several, each gets a trial and the fastest is measured."""
     file_format: str = "parquet"
 
+    def settings_for(self, workload: str) -> tuple[str, ...]:
+        """With "blocks", a worker sends many batches as one and the trainer cuts them, as in ours."""
+        return tuple(each for each in self.settings if each != "blocks" or workload in ("small", "clicks", "tokens"))
+
 
 def _ours(protocol: str, workloads: tuple[str, ...]) -> Contender:
     title = f"dataset-service `{protocol}`"
@@ -31,7 +35,7 @@ CONTENDERS = {
     contender.name: contender
     for contender in (
         _ours("shm", tuple(WORKLOADS)),
-        # Shuffling large rows costs more as the dataset grows, once its rows cannot all wait in the executors.
+        Contender("function", "dataset-service, the peers' function", "ours", "ours", None, ("images",), ("function",)),
         Contender("large", "dataset-service, 10x the files", "ours", "ours", None, ("images",), ("shm 10",)),
         _ours("tcp", ("tensors",)),
         _ours("grpc", ("tensors",)),
@@ -45,8 +49,8 @@ CONTENDERS = {
             file_format="tfrecord",
         ),
         Contender("ray", "Ray Data", "peer", "ray_data", "ray", settings=("prefetch=1", "prefetch=4")),
-        Contender("grain", "Grain", "peer", "grain_dataset", "grain"),
-        Contender("dataloader", "DataLoader", "peer", "dataloader", "torch", settings=("tensors", "arrays")),
+        Contender("grain", "Grain", "peer", "grain_dataset", "grain", settings=("batches", "blocks")),
+        Contender("dataloader", "DataLoader", "peer", "dataloader", "torch", settings=("tensors", "arrays", "blocks")),
         Contender("ceiling", "Ceiling", "ceiling", "ceiling", workloads=("clicks", "tokens", "images")),
     )
 }

@@ -1,5 +1,6 @@
 """Grain's dataset API over row groups, with `mp_prefetch` and a worker on each core."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ import pyarrow as pa
 from absl import flags
 
 from benchmarks.harness.measure import Measurement, measure
-from benchmarks.harness.pieces import batches_of, list_pieces
+from benchmarks.harness.pieces import batches_of, cut_up, list_pieces
 from benchmarks.harness.workloads import CORES, Batch, Workload
 from benchmarks.peers.queues import queue_length
 
@@ -45,10 +46,11 @@ def in_workers(pieces: grain.MapDataset, read: Callable[[Any], Iterable[Batch]],
 def run(workload: Workload, cache: Path, setting: str, seconds: float) -> Measurement:
     def start() -> Iterable[Batch]:
         pieces = grain.MapDataset.source(list_pieces(workload.name, cache)).shuffle(seed=0)
-        read = partial(batches_of, workload.name, rng=np.random.default_rng(0))
+        whole = setting == "blocks"
+        read = partial(batches_of, workload.name, rng=np.random.default_rng(0), whole=whole)
         if workload.name == "epochs":
             return in_workers(pieces, read, workload.batch_bytes)
-        _unfinished.append(iter(in_workers(pieces.repeat(), read, workload.batch_bytes)))
-        return _unfinished[-1]
+        _unfinished.append(iter(in_workers(pieces.repeat(), read, sys.maxsize if whole else workload.batch_bytes)))
+        return cut_up(workload.name, _unfinished[-1]) if whole else _unfinished[-1]
 
     return measure(start, workload, seconds)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import dataset_client as dc
 from benchmarks.harness.measure import Measurement, measure
-from benchmarks.harness.pipelines import PIPELINES
+from benchmarks.harness.pipelines import PIPELINES, images_by_function
 from benchmarks.harness.workloads import Batch, Workload, multiplied
 
 
@@ -19,6 +19,8 @@ def run(workload: Workload, cache: Path, setting: str, seconds: float) -> Measur
     inputs = multiplied(workload.name, cache, int(copies), Path(tempfile.mkdtemp())) if copies else cache
 
     def start() -> Iterable[Batch]:
+        if setting == "function":
+            return dc.distribute(images_by_function(inputs))
         return dc.distribute(PIPELINES[workload.name](inputs), data_transfer_protocol=protocol)
 
     return measure(start, workload, seconds)

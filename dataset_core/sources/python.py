@@ -164,7 +164,9 @@ class GeneratorSource(Source):
                 yield start, rows
                 start += len(rows)
 
-    def _draw(self, items: Iterator[Any], split: Split, groups: range, rows: Collector, owned: Owned, seeded: bool) -> None:
+    def _draw(
+        self, items: Iterator[Any], split: Split, groups: range, rows: Collector, owned: Owned, seeded: bool
+    ) -> None:
         columns = self.columns
         with borrowed_globals(owned) as reseed:
             for start in groups:

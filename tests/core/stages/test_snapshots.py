@@ -156,6 +156,7 @@ def test_an_interrupted_save_goes_on_in_the_order_that_it_began(out, service, mo
         patch.setattr(snapshots._Notes, "add", interrupt)
         save(pipeline, out, service)
     monkeypatch.setattr(sizes, "handy_rows", lambda row_bytes: 8)  # as a sample that is timed otherwise may
+    monkeypatch.setattr(sizes, "ROOMY_BYTES", 0)
     assert ids(pipeline) != expected
     for _ in ("resumed", "mended"):
         before = stamps(out)
