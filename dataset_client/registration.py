@@ -29,10 +29,15 @@ def distribute(
     env: Mapping[str, str] | None = None,
     **options: Any,
 ) -> DataServiceDataset:
-    """Runs the pipeline on the service. `options` are those of DataServiceDataset.
+    """Runs the pipeline on a cluster's workers, and returns the dataset to iterate, once for each epoch.
 
-    Without `service` it uses DATASET_SERVICE_ADDRESS, or else a local cluster. `py_modules` travel whole with the
-    pipeline, and `env` is set in the processes that run it.
+    Args:
+        service: The dispatcher, as in "grpc://host:5050". By default it is DATASET_SERVICE_ADDRESS, or else a
+            cluster that starts on this machine and ends with this process.
+        processing_mode: "distributed_epoch" gives each row once an epoch. docs/options.md has the others.
+        py_modules: Modules or packages to send whole. Those of your own that the functions use are sent anyway.
+        env: Environment variables for the processes that run the functions.
+        **options: Those of DataServiceDataset, such as `job_name`, `consumer_index` and `num_consumers`.
     """
     return _dataset(Unregistered(_plan_of(pipeline), py_modules, env), processing_mode, service, options)
 

@@ -48,6 +48,7 @@ class Pipeline:
 
     @classmethod
     def from_source(cls, source: Source) -> "Pipeline":
+        """Reads a `Source` of your own."""
         if not isinstance(source, Source):
             raise TypeError(f"expected a Source, got {type(source).__name__}")
         return cls(Plan(Written("source", source=source)))

@@ -95,6 +95,7 @@ class DispatchServer:
             raise engine.error
 
     def stop(self) -> None:
+        """Ends its connections and its threads."""
         atexit.unregister(self.stop)
         self._resources.close()
 

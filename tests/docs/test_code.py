@@ -43,6 +43,11 @@ def test_readme(capsys, monkeypatch):
     assert "(4096,)" in capsys.readouterr().out
 
 
+def test_tutorial():
+    page = pages.run("docs/tutorial.md")
+    assert page.weight == pytest.approx(3, abs=0.05) and len(set(page.seen)) == len(page.seen) > 30_000
+
+
 def test_architecture():
     reader.write_clicks()
     batches = []

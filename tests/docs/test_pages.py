@@ -16,7 +16,7 @@ import pytest
 
 import dataset_client as dc
 from dataset_core import settings
-from tests.docs import pages
+from tests.docs import pages, reference
 from tests.support import ROOT
 
 COMMANDS = {
@@ -138,6 +138,10 @@ def test_the_servers_flags_are_all_listed():
 def test_the_datasets_options_are_all_listed():
     options = set(inspect.signature(dc.DataServiceDataset).parameters) - {"dataset_id", "address", "protocol"}
     assert first_column("docs/options.md", "Options") == options
+
+
+def test_the_reference_is_that_of_the_docstrings():
+    assert reference.PAGE.read_text() == reference.text(), "run python -m tests.docs.reference"
 
 
 def test_the_errors_are_all_listed():
