@@ -59,9 +59,10 @@ class _Windowed(Cursor):
         return rows
 
     def digest(self, window: Sink) -> str | None:
-        """Changes with the rows that the window holds."""
-        inner = bare(self._inner)
-        return f"{derive(inner.row, inner.within):016x}" if isinstance(inner, LevelCursor) else None
+        """Changes with the rows that the window holds, where a function decides which those are."""
+        if self._below.exact or not isinstance(inner := bare(self._inner), LevelCursor):
+            return None
+        return f"{derive(inner.row, inner.within):016x}"
 
     def advance(self, count: int, sink: Sink | None) -> int:
         moved = 0
@@ -192,13 +193,13 @@ class Buckets(_Windowed):
         return arranged
 
     def digest(self, window: Sink) -> str | None:
-        if not isinstance(bare(self._inner), LevelCursor):
+        if not isinstance(inner := bare(self._inner), LevelCursor):
             return None
         tables, checksum = [block.outcome.buckets if block.outcome else b"" for block in window.blocks], 0
         for part in window.parts:
             block, row = divmod(int(part[0]), 1 << ROW_BITS)
             checksum = zlib.crc32(tables[block][row : row + len(part)], checksum)
-        return f"{checksum:08x}{super().digest(window)}"
+        return f"{checksum:08x}{derive(inner.row, inner.within):016x}"
 
 
 class Steps(_Windowed):

@@ -169,10 +169,8 @@ class Levels:
         rows, before = rows if rows <= most else max(1, -(-int(most) // group)) * group, len(self.asked)
         entry, cut = cut_block(stream, place, state, rows, self, ledger.new_entry, self.eager)
         if entry is None:
-            if self.eager and node.number in stream.top_nodes:  # the reader waits only for its next step
-                del self.asked[before:]
-                step = stream.share.in_rows_of(node.inputs[0]).step
-                stream.below(place, state, self).advance(min(rows, max(group, step)), Sink(listed=False))
+            if self.eager and node.number in stream.top_nodes:
+                self._ask_for_one_step(place, state, before)
             asked = list(dict.fromkeys(self.asked[before:]))
             level.stuck[self.eager] = (place.part, asked, _finished(asked))
             if (progress := cut.progress) and progress != state:
@@ -186,6 +184,14 @@ class Levels:
             entry.inputs = [each for each in inputs if isinstance(each, Entry)]
         ledger.cache.offer(entry)
         return self._add(level, entry)
+
+    def _ask_for_one_step(self, place: BlockId, state: State | None, before: int) -> None:
+        """A reader waits only for its next step. If that is blocked, it replaces what a whole block has asked about."""
+        node, after = self._stream.outline.nodes[place.node], len(self.asked)
+        cursor = self._stream.below(place, state, self)
+        cursor.advance(self._stream.share.in_rows_of(node.inputs[0]).step, Sink(listed=False))
+        if cursor.context.blocked and not cursor.context.failure:
+            del self.asked[before:after]
 
     def _add(self, level: _Level, entry: Entry) -> Entry:
         entry.turn, level.cuts = level.cuts, level.cuts + 1

@@ -21,3 +21,11 @@ def test_a_lease_from_row_0_outlasts_blocks_that_are_smaller_than_its_first_batc
 
 def test_a_block_that_hangs_is_raced_although_earlier_races_came_to_nothing():
     simulate([1093])
+
+
+def test_a_window_that_was_passed_over_has_the_state_of_one_that_was_read():
+    simulate([746])
+
+
+def test_a_reader_waits_for_more_than_its_step_if_that_is_less_than_a_group():
+    simulate([1302])
