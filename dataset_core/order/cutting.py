@@ -132,7 +132,8 @@ def cut_block(
         )
         block.anchor = anchor if context.failure else cut.cursor.state()
         return block, cut
-    block.anchors[block.stop] = cut.cursor.state()
+    if cut.rows == cut.asked or node.aligned:  # else it has run on to the end, unlike one that stops at the last row
+        block.anchors[block.stop] = cut.cursor.state()
     if cut.rows % group:  # a group that a failure has cut short is not the one that will be there once that is mended
         if node.aligned and isinstance(cut.cursor, ScanCursor):
             failure = next((each.failure for each in outcomes if each.HasField("failure")), None)

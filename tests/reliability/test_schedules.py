@@ -29,3 +29,7 @@ def test_a_window_that_was_passed_over_has_the_state_of_one_that_was_read():
 
 def test_a_reader_waits_for_more_than_its_step_if_that_is_less_than_a_group():
     simulate([1302])
+
+
+def test_the_state_after_an_inputs_last_row_is_the_same_wherever_blocks_were_cut():
+    simulate([7288])

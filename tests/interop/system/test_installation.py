@@ -1,5 +1,6 @@
 """The distribution, installed outside the checkout in environments of its own."""
 
+import re
 import subprocess
 import sys
 import tomllib
@@ -54,7 +55,7 @@ def test_from_a_wheel_beside_tensorflow(tmp_path, wheel):
 
 def test_from_a_wheel_with_the_oldest_dependencies(tmp_path, wheel):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    oldest = [requirement.replace(">=", "~=") + ".0" for requirement in project["dependencies"]]
+    oldest = [re.sub(r">=([\d.]+)", r"~=\1.0", requirement) for requirement in project["dependencies"]]
     python = install(tmp_path, wheel, *oldest, "pytest", "pytest-timeout", "psutil")
     check_script(python, tmp_path)
     tests = [

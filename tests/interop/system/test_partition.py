@@ -51,8 +51,8 @@ def partition(protocol):
                 ip(f"neighbour {change} dev near")
             assert all(plain(got) == plain(expected) for got, expected in itertools.islice(pairs, 300))
             dispatcher.wait_for(lambda status, workers=workers: len(status.workers) == workers)
-        assert all(plain(got) == plain(expected) for got, expected in itertools.islice(pairs, 300))
-        assert len(dataset.stats()["protocols"]) == 2
+        while len(dataset.stats()["protocols"]) < 2:  # until it has read from the worker that came back
+            assert all(plain(got) == plain(expected) for got, expected in itertools.islice(pairs, 300))
 
 
 if __name__ == "__main__":
