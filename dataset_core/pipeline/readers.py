@@ -93,6 +93,7 @@ def read_csv(
     quote: str | None = '"',
     escape: str | None = None,
     skip_spaces: bool = False,
+    empty_rows: str | None = None,
     null_values: Iterable[str] | None = None,
     decimal: str = ".",
     thousands: str | None = None,
@@ -116,6 +117,8 @@ def read_csv(
             "pass header=True for a file with a header, or names=[...] for one without. To replace a header, pass "
             f"names=[...] and skip_rows=1. Got header={header!r} and names={names!r}"
         )
+    if empty_rows not in (None, "skip", "keep"):
+        raise ValueError(f'empty_rows must be "skip" or "keep", got {empty_rows!r}')
     if decimal == thousands:
         raise ValueError(f"decimal and thousands must differ, got {decimal!r} for both")
     nulls = tuple([null_values] if isinstance(null_values, str) else null_values or ())
@@ -133,6 +136,7 @@ def read_csv(
             Notation(NULL_VALUES if null_values is None else ("", *nulls), decimal, thousands),
             bool(header),
             bool(skip_spaces),
+            empty_rows,
         )
     )
 

@@ -44,9 +44,10 @@ class CsvSource(StreamSource):
     notation: Notation = Notation()  # noqa: RUF009
     header: bool = False  # the first row is one, whatever it looks like
     skip_spaces: bool = False
+    empty_rows: str | None = None  # "skip" or "keep"; None keeps them, unless one ends a file
 
     def options(self) -> dict[str, object]:
-        unchanged = ("header",) if self.skip_spaces else ("header", "skip_spaces")
+        unchanged = ["header", *["skip_spaces"] * (not self.skip_spaces), *["empty_rows"] * (self.empty_rows != "skip")]
         return {name: value for name, value in super().options().items() if name not in unchanged}
 
     def records(self, opened: Opened) -> Iterator[pa.RecordBatch]:
@@ -62,7 +63,13 @@ class CsvSource(StreamSource):
                     raise SourceError(text.not_utf8(first, f"line {line} of {label}"))
                 delimiter = self.delimiter or self._delimiter(first.decode(errors="replace"), label)
             chunk = self._close_quotes(chunk, opened, line, delimiter)
-            yield (batch := self._parse(chunk, names, delimiter, label, line))
+            batch = self._parse(chunk, names, delimiter, label, line)
+            if not self.empty_rows and _ends_in_empty_row(chunk, delimiter) and not opened.stream.peek(1):
+                raise SourceError(
+                    f"{label} ends in a row of nothing but {delimiter!r}, as spreadsheets leave below the data. Pass "
+                    'empty_rows="skip" to leave out such rows, or empty_rows="keep" to read them as empty values.'
+                )
+            yield _without_empty_rows(batch) if self.empty_rows == "skip" else batch
             names = tuple(name for name in batch.schema.names if name != _PROBLEM)
             line += int(np.count_nonzero(text.line_ends(chunk)))
 
@@ -236,6 +243,18 @@ def _line_start(chunk: bytes, row: bytes, start: int) -> int:
     while at >= 0 and not (chunk[at - 1 : at] in b"\r\n" and chunk[at + len(row) : at + len(row) + 1] in b"\r\n"):
         at = chunk.find(row, at + 1)
     return max(at, start)
+
+
+def _ends_in_empty_row(chunk: bytes, delimiter: str) -> bool:
+    rows = chunk.rstrip(b"\r\n")
+    before = rows.rstrip(delimiter.encode())
+    return len(before) < len(rows) and before[-1:] in b"\r\n"
+
+
+def _without_empty_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """One that does not parse has nulls, and stays."""
+    filled = (pc.not_equal(batch[name], "") for name in batch.schema.names if name != _PROBLEM)
+    return batch.filter(functools.reduce(pc.or_, filled).fill_null(True))
 
 
 def _parsed_rows(batch: pa.RecordBatch) -> pa.RecordBatch:

@@ -193,3 +193,18 @@ def test_the_advice_about_a_row_of_totals_works(tmp_path):
     (file := tmp_path / "sales.csv").write_text("id,name\n1,a\n2,b\n3,c\nTotal,\n")
     assert [row["id"] for row in dc.read_csv(file, schema={"id": pa.float64()}).skip_errors(1)] == [1, 2, 3]
     assert [row["id"] for row in dc.read_csv(file, schema={"id": pa.string()})] == ["1", "2", "3", "Total"]
+
+
+@pytest.mark.parametrize(("delimiter", "end"), [(",", "\n"), ("\t", "\r\n"), (";", "\n\n")])
+def test_rows_of_bare_delimiters_below_the_data_are_refused_until_the_reader_says_what_they_are(
+    tmp_path, delimiter, end
+):
+    (file := tmp_path / "sheet.csv").write_bytes(
+        end.join(["id,name", "1,", ",", ",b", ",", ",", ""]).replace(",", delimiter).encode()
+    )
+    with pytest.raises(dc.SourceError, match=r'sheet\.csv ends in a row of nothing but .*empty_rows="skip"'):
+        list(dc.read_csv(file))
+    assert list(dc.read_csv(file, empty_rows="skip")) == [{"id": 1, "name": ""}, {"id": None, "name": "b"}]
+    assert [row["id"] for row in dc.read_csv(file, empty_rows="keep")] == [1, None, None, None, None]
+    file.write_text("id,name\n,\n1,\n")
+    assert list(dc.read_csv(file)) == [{"id": None, "name": ""}, {"id": 1, "name": ""}]
