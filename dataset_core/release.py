@@ -2,7 +2,7 @@
 
 from dataset_core.errors import ConflictError
 
-RELEASE = "0.3.0.dev0"
+RELEASE = "0.3.0"
 #: Every call to the dispatcher states the caller's release under this key.
 HEADER = "dataset-service-release"
 

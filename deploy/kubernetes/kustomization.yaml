@@ -15,4 +15,4 @@ labels:
 images:
   - name: dataset-service
     newName: registry.example.com/dataset-service  # where you pushed the Dockerfile's image
-    newTag: 0.3.0.dev0
+    newTag: 0.3.0
