@@ -20,8 +20,8 @@ from dataset_core.protos import service_pb2 as pb
 class Link(Protocol):
     workers: Mapping[str, pb.WorkerInfo]
 
-    def changed(self, reader: "Reader") -> None:
-        """Has `reader.demand()` sent to the dispatcher soon."""
+    def changed(self, reader: "Reader", *, urgent: bool = True) -> None:
+        """Has `reader.demand()` sent to the dispatcher: at once if `urgent`, and else soon."""
 
     def wait(self, reader: "Reader", ready: Callable[[], object]) -> None:
         """Returns when `ready()`."""
@@ -84,7 +84,7 @@ class Reader:
         self._run_dry = False  # whether its trainer has had all that it was leased
         self._turn, self._new_turn = 0, True
         self._rounds: dict[int, int] = {}
-        self._chunks = 0
+        self._chunks = self._unreported = 0
         self._misses: Counter[str] = Counter()
         self._shunned_until: dict[str, int] = {}  # by worker, counted in chunks
 
@@ -92,6 +92,7 @@ class Reader:
 
     def demand(self) -> pb.Demand:
         self._note_delivered()
+        self._unreported = 0
         demand = pb.Demand(
             reader=self.number,
             epoch=self.reading.epoch,
@@ -156,7 +157,8 @@ class Reader:
                 self._last, self._row = chunk, told.stop
             if self.lease and (told.ends_lease or told.ends_stream):
                 self._serial, self._row = told.serial + 1, 0
-            self._link.changed(self)
+            self._unreported += 1
+            self._link.changed(self, urgent=self._unreported > len(self._told))
 
     def lost(self, chunk: Chunk) -> None:
         if not chunk.void:

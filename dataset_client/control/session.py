@@ -15,6 +15,7 @@ from dataset_client.control.reader import Reader, workers_after
 from dataset_client.control.reading import Reading
 from dataset_core.errors import DataServiceError, NotFoundError, UnavailableError
 from dataset_core.net import rpc
+from dataset_core.order.cutting import BLOCK_SECONDS
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.waiting import Wait
 
@@ -46,6 +47,7 @@ class Session:
         self._numbers = itertools.count(1)
         self._readers: dict[int, Reader] = {}
         self._dirty: dict[Reader, None] = {}
+        self._due = math.inf  # when those must be sent
         self._closed_lately: deque[Reader] = deque(maxlen=16)  # until the dispatcher confirms it
         self._early: Reader | None = None  # the next epoch's, before the trainer asks for it
         self._expected_until = -math.inf  # when the next epoch is no longer prompt
@@ -106,9 +108,12 @@ class Session:
                 self._heard.wait_for(lambda: reader.close_confirmed or self._error, GOODBYE_SECONDS)
             del self._readers[reader.number]
 
-    def changed(self, reader: Reader) -> None:
+    def changed(self, reader: Reader, *, urgent: bool = True) -> None:
+        """Each message costs the dispatcher a round, so one that can wait takes the next few with it."""
         self._dirty[reader] = None
-        self._to_send.notify_all()
+        if (due := time.monotonic() + (0 if urgent else BLOCK_SECONDS / 2)) < self._due:
+            self._due = due
+            self._to_send.notify_all()
 
     def wait(self, reader: Reader, ready: Callable[[], object]) -> None:
         def over() -> object:
@@ -146,8 +151,11 @@ class Session:
         reported = refreshed
         while not bye:
             with self.lock:
-                left = min(reported + REPORT_SECONDS, refreshed + (period or math.inf)) - time.monotonic()
-                self._to_send.wait_for(lambda: self._dirty or self._closing or stream != self._stream, left)
+                regular = min(reported + REPORT_SECONDS, refreshed + (period or math.inf))
+                while not self._closing and stream == self._stream:
+                    if (left := min(regular, self._due) - time.monotonic()) <= 0:
+                        break
+                    self._to_send.wait(left)
                 if time.monotonic() > self._expected_until:
                     self._drop_early()
                 readers = {each: None for each in self._readers.values() if not each.closed}
@@ -158,7 +166,7 @@ class Session:
                     return
                 refresh = period is not None and time.monotonic() >= refreshed + period
                 refreshed, bye = time.monotonic() if refresh else refreshed, self._closing
-                dirty, self._dirty = self._dirty, {}
+                dirty, self._dirty, self._due = self._dirty, {}, math.inf
                 message = pb.ClientMessage(demands=[each.demand() for each in dirty], refresh=refresh, bye=bye)
             if dirty or refresh or bye:
                 yield message

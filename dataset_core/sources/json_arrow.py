@@ -32,7 +32,9 @@ def read(data: ranges.Bytes | bytes, schema: pa.Schema, others: str) -> pa.Recor
 def are_braced(lines: pa.Array) -> bool:
     """Whether every line is `{...}` and its end, so that no object can span two of them."""
     data, offsets = ranges.layout(lines)
-    return bool((data[offsets[:-1]] == ord("{")).all() and (data[offsets[1:] - 2] == ord("}")).all())
+    return (
+        data.take(offsets[:-1]).tobytes().count(b"{") == data.take(offsets[1:] - 2).tobytes().count(b"}") == len(lines)
+    )
 
 
 def parse(lines: pa.Array, schema: pa.Schema, ignores_others: bool) -> list[pa.Array] | None:

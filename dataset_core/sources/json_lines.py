@@ -31,6 +31,7 @@ Row = dict[str, Any]
 _RARE = 32  # in sparse data, a key that fewer than one in so many rows have is not a column
 _MOST_SPARSE_KEYS = 256
 _MOST_SPARSE_CELLS = 1 << 23
+_RECORDS = {unit: pa.schema({"text": pa.large_binary(), unit: pa.int64()}) for unit in ("item", "line")}
 _FORMAT = (
     "read_json takes one whole object on each line, or one array of objects. `jq -c .` puts indented objects on a line "
     "each, and skip_errors(n) passes over bad lines."
@@ -55,7 +56,9 @@ class JsonSource(StreamSource):
         array = not opened.split.first_byte and json_arrays.is_array(opened.stream)
         unit, number = ("item", 0) if array else ("line", 1)
         for lines in json_arrays.items(opened) if array else text.lines(opened):
-            batch = pa.record_batch({"text": lines, unit: np.arange(number, number + len(lines))})
+            numbers = pa.py_buffer(np.arange(number, number + len(lines), dtype=np.int64))
+            columns = [lines, pa.Array.from_buffers(pa.int64(), len(lines), [None, numbers])]
+            batch = pa.RecordBatch.from_arrays(columns, schema=_RECORDS[unit])
             number += len(lines)
             if not json_arrow.are_braced(lines):
                 trimmed = pc.ascii_trim_whitespace(lines.view(pa.large_string())).view(lines.type)

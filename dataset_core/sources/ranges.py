@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 Offsets = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 
+_WIDE = (pa.large_binary().id, pa.large_string().id)
+
 
 def cut(data: bytes | memoryview | Bytes, offsets: Offsets) -> pa.Array:
     """The pieces of `data` between each offset and the next."""
@@ -24,6 +26,6 @@ def gather(data: bytes | Bytes, starts: Offsets, stops: Offsets) -> pa.Array:
 def layout(array: pa.Array) -> tuple[Bytes, Offsets]:
     """The bytes of a string or binary array, and the offsets of its values in them."""
     _, offsets, data = array.buffers()
-    wide = array.type in (pa.large_binary(), pa.large_string())
+    wide = array.type.id in _WIDE
     bounds = np.frombuffer(offsets, np.int64 if wide else np.int32)[array.offset : array.offset + len(array) + 1]
     return np.frombuffer(data, np.uint8)[bounds[0] : bounds[-1]], np.subtract(bounds, bounds[0], dtype=np.int64)

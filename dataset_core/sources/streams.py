@@ -41,7 +41,8 @@ class _Content(io.RawIOBase):
             stream = pa.PythonFile(lzma.LZMAFile(handle), "r")  # noqa: SIM115
             self._failures = (OSError, lzma.LZMAError, EOFError)
         elif codec == "gzip" and quick:
-            stream = pa.PythonFile(igzip.IGzipFile(fileobj=handle, mode="rb"), "r")
+            stream = igzip.IGzipFile(fileobj=handle, mode="rb")
+            stream = stream if encoding == "utf-8" else pa.PythonFile(stream, "r")  # which copies each byte once more
             self._failures = (OSError, cast(type[Exception], isal_zlib.error), EOFError)
         elif codec:
             stream = pa.CompressedInputStream(handle, "gzip" if codec == "zlib" else codec)

@@ -16,7 +16,7 @@ from dataset_core.sources.bad_records import BadRecords, failing
 from dataset_core.sources.base import Split
 from dataset_core.sources.streams import Opened, StreamSource
 
-_PIECE = 1 << 16
+_PIECE = 1 << 19
 
 
 def next_line(opened: Opened) -> bytes:

@@ -137,7 +137,7 @@ class Consumer:
         self.connected, self.dirty, self.inbox, self.outbox = False, True, collections.deque(), collections.deque()
         self.reader.start_over()
 
-    def changed(self, reader):
+    def changed(self, reader, urgent=True):
         self.dirty = True
 
     def nearly_done(self, reader):

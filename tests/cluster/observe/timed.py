@@ -36,7 +36,7 @@ class Trainer:
         )
         self.reader.stats = lambda: self.stats
 
-    def changed(self, reader):
+    def changed(self, reader, urgent=True):
         pass
 
     def wait(self, reader, ready):
