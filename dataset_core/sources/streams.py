@@ -31,7 +31,7 @@ class _Content(io.RawIOBase):
     """A file's bytes from `start` on, decompressed and in UTF-8. If `quick`, ISA-L inflates, not Arrow's zlib."""
 
     def __init__(self, handle: pa.NativeFile, start: int, codec: str | None, encoding: str, quick: bool) -> None:
-        self._handle, self._position, self._codec, self._encoding = handle, start, codec, encoding
+        self._handle, self._position, self.codec, self._encoding = handle, start, codec, encoding
         self._failures: tuple[type[Exception], ...] = (OSError,)
         handle.seek(start)
         stream = handle
@@ -64,7 +64,7 @@ class _Content(io.RawIOBase):
             if isinstance(error, OSError) and not damaged:
                 raise
             raise pa.ArrowInvalid(
-                f"it is truncated, corrupt, or not {self._codec} (then pass compression=): {error}"
+                f"it is truncated, corrupt, or not {self.codec} (then pass compression=): {error}"
             ) from error
         self._position += count
         return count
@@ -160,7 +160,7 @@ class StreamSource(Source):
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:
         file, stop = split.locator
         with self._open(file, max(0, split.first_byte - 1), quick=True) as content:
-            size = CHUNK_BYTES if self._codec(file) else min(CHUNK_BYTES, file.size)
+            size = CHUNK_BYTES if content.codec else min(CHUNK_BYTES, file.size)
             yield from self.records(Opened(io.BufferedReader(content, MIB // 16), split, size, stop))
 
     def _find(self) -> list[File]:
