@@ -190,19 +190,25 @@ class ScanCursor(Cursor):
         elif sizes.sequential and not sizes.window_blocks and len(self._own.parts) > 1:
             need.blocks *= max(1, self._own.parts[0] / 4)  # an executor is of most use on a split of its own
         while (drawn := self._order.draw(draw))[0]:
-            outcomes, most, covered = [], need.most, 0
+            outcomes, most, covered = list[pb.Outcome | None](), need.most, 0
             need.most = math.inf if most > 0 else most  # a window is needed whole
             for name in drawn[0]:
                 if (block := planner.want(name, None if first else need)) is None:
-                    need.most = 0
-                    return
+                    break
                 known, rows = block.outcome, len(self._spans.rows_of(name))
                 size = 0 if first else known.bytes if known else rows * self._node.row_bytes
                 need.cover(rows := known.rows if known else rows, size, 1)
                 covered += rows
                 outcomes.append(known)
-            need.most = most - covered
-            draw, first = self._order.settle(*drawn, outcomes), False
+            if len(outcomes) == len(drawn[0]):
+                draw, need.most = self._order.settle(*drawn, outcomes), most - covered
+            elif name.part and not (sizes.window_blocks or self._info.counted):
+                # A split has outlasted its estimate. What is under way of the next ones stays wanted.
+                draw, need.most = drawn[1]._replace(open=()), 0
+            else:
+                need.most = 0
+                return
+            first = False
 
     def state(self) -> State:
         return {

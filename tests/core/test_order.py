@@ -7,7 +7,12 @@ import pyarrow as pa
 import pytest
 
 from dataset_core.arrays import picks
+from dataset_core.order.blocks import Block, BlockId, Known
+from dataset_core.order.cursor import Need
+from dataset_core.order.outline import Node, Outline, Share, Sizes
 from dataset_core.order.permutations import interleave, permute, space_out
+from dataset_core.order.stream import Stream
+from dataset_core.protos import service_pb2 as pb
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -68,3 +73,20 @@ def test_grouping_references_loses_nothing(seed):
     picked = picks.group(refs)
     joined = np.array([batch << 32 | int(row) for batch, rows in picked.pieces for row in rows])
     assert np.array_equal(joined if picked.order is None else joined[picked.order], refs)
+
+
+def test_a_split_that_outlasts_its_estimate_does_not_cancel_the_blocks_of_the_next():
+    node = Node("scan", 0, sizes=Sizes(block_rows=10, sequential=True), keeps_count=False)
+    stream = Stream(Outline(node), [pb.ScanInfo(split_rows=[20, 20, 20])], Share(1, "keep", 0, 1))
+    under_way = {BlockId(0, 0, 0, split, part) for split in (0, 1) for part in (0, 1)}
+    wanted = []
+
+    class Planner:
+        def want(self, name, need):
+            if need and need.met and name not in under_way:
+                return None
+            wanted.append(name[3:])
+            return Block(name, pb.Outcome(rows=10, last=False) if name in under_way and not name.split else None)
+
+    stream.cursor(0, None, Known(())).prepare(Need(1, 3, 1e9), Planner())
+    assert wanted == [(0, 0), (0, 1), (0, 2), (1, 0), (1, 1)]
