@@ -23,7 +23,7 @@ from worker.hosts import Crash, Host, Hosts, ProcessHosts, ThreadHosts
 from worker.inputs import Access
 from worker.store import Store, Stored
 
-#: How long cancelled work may run on. Killing an executor loses what its functions have loaded.
+#: How long work may run on when the dispatcher is lost. Killing an executor loses what its functions have loaded.
 ABORT_SECONDS = 1.0
 
 _log = logging.getLogger("dataset_service.worker")
@@ -102,14 +102,14 @@ class Pool:
                 lane.queue.append((assignment, self._datasets[assignment.dataset_uid]))
                 lane.wake.notify()
             if orders.drop or orders.abort:
-                self._drop({*orders.drop, *orders.abort}, orders.abort)
+                self._drop({*orders.drop, *orders.abort}, orders.abort, 0)  # the dispatcher has waited already
 
     def reset(self) -> None:
         """Drops all work and all blocks, which a new registration knows nothing about."""
         with self._lock:
             tickets = {task.ticket for lane in self._lanes for task, _ in lane.queue}
             tickets.update(lane.running for lane in self._lanes if lane.running)
-            self._drop(tickets, tickets)
+            self._drop(tickets, tickets, ABORT_SECONDS)
             self._store.drop()
             self._forget(list(self._datasets))
 
@@ -157,14 +157,14 @@ class Pool:
                 self._threads.append(threading.Thread(target=cache_files.remove, args=(dataset.folders.values(),)))
                 self._threads[-1].start()
 
-    def _drop(self, tickets: set[int], abort: Collection[int]) -> None:
+    def _drop(self, tickets: set[int], abort: Collection[int], seconds: float) -> None:
         for lane in self._lanes:
             for item in [item for item in lane.queue if item[0].ticket in tickets]:
                 lane.queue.remove(item)
                 self._report(pb.Report(ticket=item[0].ticket, cancelled=True), True)
             lane.dropped |= lane.running in tickets
             if lane.running in abort and lane.abort_at is None:
-                lane.abort_at = time.monotonic() + ABORT_SECONDS
+                lane.abort_at = time.monotonic() + seconds
         self._store.drop(tickets)
 
     def _feed(self, lane: _Lane) -> None:

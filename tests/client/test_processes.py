@@ -62,7 +62,8 @@ print(next(rows))
 
 
 STUCK = """
-import sys, threading, dataset_client as dc
+import signal, sys, threading, dataset_client as dc
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
 def stall(row):
     if row["id"] == 420:  # beyond the first block, whatever its size
         print("stuck", flush=True)
