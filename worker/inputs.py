@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
-from dataset_core.arrays import picks
+from dataset_core.arrays.picks import Part
 from dataset_core.compute.gathering import Fetch, Piece
 from dataset_core.errors import DataServiceError
 from dataset_core.net.security import TLS
@@ -46,12 +46,12 @@ class Inputs:
         if local:
             self._parsed = {ticket: batch for ticket, batch in self._parsed.items() if ticket in local}
 
-        def fetch(pieces: Sequence[Piece]) -> list[pa.RecordBatch | None]:
-            found: list[pa.RecordBatch | None] = [None] * len(pieces)
+        def fetch(pieces: Sequence[Piece]) -> list[Part | None]:
+            found: list[Part | None] = [None] * len(pieces)
             remote: dict[str, list[tuple[int, int]]] = defaultdict(list)
             for number, (block, rows) in enumerate(pieces):
                 if (place := stored.get(block.id.key)) and place.ticket in local:
-                    found[number] = picks.cut(self._local(place.ticket, *local[place.ticket]), rows)
+                    found[number] = Part(self._local(place.ticket, *local[place.ticket]), rows)
                 elif place:
                     remote[place.worker.id].append((number, place.ticket))
                     self._peers.setdefault(place.worker.id, pb.WorkerInfo.FromString(place.worker.SerializeToString()))
@@ -88,7 +88,7 @@ class Inputs:
         routes: "Routes",
         remote: Mapping[str, list[tuple[int, int]]],
         pieces: Sequence[Piece],
-        found: list[pa.RecordBatch | None],
+        found: list[Part | None],
         borrowed: contextlib.ExitStack,
     ) -> None:
         """All requests go out before any reply is read. What is not found stays None."""
@@ -108,7 +108,7 @@ class Inputs:
             healthy = False
             with self._trying(worker, routes, []):
                 for (number, _), batch in zip(remote[worker], transport.receive(wanted), strict=True):
-                    found[number] = batch
+                    found[number] = None if batch is None else Part.whole(batch)
                 healthy = True
             borrowed.callback(routes.give_back, worker, transport, healthy=healthy)
 

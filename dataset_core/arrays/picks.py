@@ -3,20 +3,29 @@
 A row is referred to by one int64: its batch's number in the high half and its row in the low half.
 """
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from dataset_core.arrays.types import is_ragged, numpy_dtype
+from dataset_core.arrays import bulky
+from dataset_core.arrays.bulky import Rows as Rows
 from dataset_core.order.permutations import ROW_BITS, Refs
 
-Rows = range | NDArray[np.int32]
-LARGE_ROW_BYTES = 64 * 1024  # slicing out such a row costs less than copying it a second time
+
+class Part(NamedTuple):
+    """Some rows of a batch, which have not been copied out of it."""
+
+    batch: pa.RecordBatch
+    rows: Rows
+
+    @classmethod
+    def whole(cls, batch: pa.RecordBatch) -> "Part":
+        return cls(batch, range(len(batch)))
 
 
 @dataclass(frozen=True)
@@ -58,48 +67,73 @@ def slices(batch: pa.RecordBatch, size: int) -> Iterator[pa.RecordBatch]:
     return map(batch.slice, range(0, len(batch), size), itertools.repeat(size))
 
 
+def copy(batch: pa.RecordBatch) -> pa.RecordBatch:
+    return pa.concat_batches([batch])
+
+
 def take(batch: pa.RecordBatch, rows: NDArray[np.integer]) -> pa.RecordBatch:
-    return _take_of_all([batch], rows)
+    return gather([Part(batch, rows)], None)
 
 
-def _take_of_all(batches: Sequence[pa.RecordBatch], rows: NDArray[np.integer]) -> pa.RecordBatch:
-    """Rows of the batches laid end to end. They are joined a column at a time, which is then still in cache."""
+def gather(parts: Sequence[Part], order: NDArray[np.int64] | None) -> pa.RecordBatch:
+    """The parts end to end and then in `order`, in a batch that shares no memory with them."""
+    for batch, rows in parts:  # Arrow would check them again for each column
+        low, high = _extremes(rows)
+        if len(rows) and not 0 <= low <= high < len(batch):
+            raise IndexError(f"rows {low} to {high} are not all among {len(batch)}")
+    parts = [part for part in parts if len(part.rows)] or [Part(parts[0].batch, range(0))]
+    batches, picked = [part.batch for part in parts], [part.rows for part in parts]
+    if order is None and all(isinstance(rows, range) for rows in picked):
+        return pa.concat_batches(list(map(cut, batches, picked)))
+    if not batches[0].num_columns or (order is not None and not len(order)):
+        return copy(batches[0][:0])
+    schema, columns = batches[0].schema, dict[int, pa.Array]()
+    for number, kind in enumerate(schema.types):
+        if not pa.types.is_primitive(kind) and (found := _bulky([each[number] for each in batches], picked, order)):
+            columns[number] = found
+    if not columns:
+        return _by_arrow(batches, picked, order)
+    if others := [number for number in range(len(schema)) if number not in columns]:
+        rest = _by_arrow([batch.select(others) for batch in batches], picked, order)
+        columns.update(zip(others, rest.columns, strict=True))
+    return pa.RecordBatch.from_arrays([columns[number] for number in range(len(schema))], schema=schema)
+
+
+def _extremes(rows: Rows) -> tuple[int, int]:
+    return (rows.start, rows.stop - 1) if isinstance(rows, range) else (rows.min(initial=0), rows.max(initial=0))
+
+
+def _bulky(arrays: Sequence[pa.Array], rows: Sequence[Rows], order: NDArray[np.int64] | None) -> pa.Array | None:
+    """None if Arrow takes the column as well."""
+    kind = arrays[0].type
+    if isinstance(kind, pa.BaseExtensionType):
+        storage = _bulky([array.storage for array in arrays], rows, order)
+        return storage and pa.ExtensionArray.from_storage(kind, storage)
+    if not pa.types.is_struct(kind) or any(array.null_count for array in arrays):
+        return bulky.pick(arrays, rows, order)
+    if all(pa.types.is_primitive(field.type) for field in kind):
+        return None
+    fields = gather([Part(pa.RecordBatch.from_struct_array(a), r) for a, r in zip(arrays, rows, strict=True)], order)
+    return pa.Array.from_buffers(kind, len(fields), [None], children=fields.columns)
+
+
+def _by_arrow(
+    batches: Sequence[pa.RecordBatch], rows: Sequence[Rows], order: NDArray[np.int64] | None
+) -> pa.RecordBatch:
+    pieces = [
+        batch.slice(some.start, len(some)) if isinstance(some, range) else _taken([batch], some)
+        for batch, some in zip(batches, rows, strict=True)
+    ]
+    if order is not None:
+        return _taken(pieces, order)
+    return pa.concat_batches(pieces) if len(pieces) > 1 else pieces[0]
+
+
+def _taken(batches: Sequence[pa.RecordBatch], rows: NDArray[np.integer]) -> pa.RecordBatch:
+    """Rows of the batches laid end to end. Arrow joins them a column at a time, which is then still in cache."""
     import pyarrow.compute as pc  # slow to import
 
-    table = pa.Table.from_batches(batches)
-    if len(rows) and not 0 <= rows.min() <= rows.max() < len(table):  # Arrow would check them again for each column
-        raise IndexError(f"rows {rows.min()} to {rows.max()} are not all among {len(table)}")
     indices = pa.Array.from_buffers(pa.from_numpy_dtype(rows.dtype), len(rows), [None, pa.py_buffer(rows)])
-    take_from = functools.partial(pc.take, indices=indices, boundscheck=False)
-    if len(rows) and table.num_columns and not any(map(is_ragged, table.schema.types)):
-        return take_from(table).combine_chunks().to_batches()[0]
-    columns = [each.chunk(0) if len(batches) == 1 else pa.concat_arrays(each.chunks) for each in table.columns]
-    return pa.RecordBatch.from_arrays([_take(column, take_from) for column in columns], schema=table.schema)
-
-
-def _take(array: pa.Array, take_from: Callable[[pa.Array], pa.Array]) -> pa.Array:
-    """Arrow moves a list value by value and a string all at once, so lists of numbers travel as strings."""
-    numbers = is_ragged(array.type) and numpy_dtype(array.type.value_type).kind in "iuf"
-    if not numbers or not len(values := array.values) or array.null_count or values.null_count:
-        return take_from(array)
-    width, offsets = values.type.byte_width, array.offsets.to_numpy()
-    places = pa.py_buffer((offsets.astype(np.int64) + values.offset) * width)
-    taken = take_from(pa.Array.from_buffers(pa.large_binary(), len(array), [None, places, values.buffers()[1]]))
-    _, places, data = taken.buffers()
-    ends = np.frombuffer(places, np.int64, len(taken) + 1) // width
-    if ends[-1] > np.iinfo(offsets.dtype).max:
-        raise pa.ArrowCapacityError(f"{ends[-1]:,} values are too many for one array of {array.type}")
-    values = pa.Array.from_buffers(values.type, ends[-1], [None, data])
-    return pa.Array.from_buffers(
-        array.type, len(taken), [None, pa.py_buffer(ends.astype(offsets.dtype))], children=[values]
-    )
-
-
-def gather(pieces: Sequence[pa.RecordBatch], order: NDArray[np.int64] | None) -> pa.RecordBatch:
-    """Copies the pieces into one batch that shares no memory with them."""
-    if order is None:
-        return pa.concat_batches(pieces)
-    if len(pieces) > 1 and pieces[0].nbytes >= LARGE_ROW_BYTES * len(pieces[0]):
-        rows = list(itertools.chain.from_iterable(slices(piece, 1) for piece in pieces))
-        return pa.concat_batches(list(map(rows.__getitem__, order.tolist())))
-    return _take_of_all(pieces, order)
+    if len(batches) == 1:
+        return pc.take(batches[0], indices, boundscheck=False)
+    return pc.take(pa.Table.from_batches(batches), indices, boundscheck=False).combine_chunks().to_batches()[0]

@@ -111,7 +111,7 @@ class BatchMaker:
 
     def gather(self, pieces: Sequence[pa.RecordBatch], steps: int, *, owned: bool = False) -> pa.RecordBatch:
         """The rows of some steps, padded if need be, in memory of their own. `owned` pieces are in such already."""
-        rows = pieces[0] if owned and self.is_ready(pieces) else picks.gather(pieces or [self.filler[:0]], None)
+        rows = pieces[0] if owned and self.is_ready(pieces) else pa.concat_batches(pieces or [self.filler[:0]])
         if self.share.remainder == "pad" and self.outline.root.counts == "rows":
             real, total = len(rows), steps * self.share.size
             if real < total:

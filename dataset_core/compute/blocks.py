@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from dataset_core import limits
 from dataset_core.arrays import picks
+from dataset_core.arrays.bulky import BULKY_BYTES
+from dataset_core.arrays.picks import Part
 from dataset_core.arrays.types import fixed_shape
 from dataset_core.compute import folding, origins, released
 from dataset_core.compute.batches import with_valid
@@ -37,6 +39,7 @@ from dataset_core.plan.plan import Plan
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.seeds import derive, scramble
 from dataset_core.stages.base import BlockRun, Stage
+from dataset_core.stages.builtin import Shuffle
 
 SLICE_ROWS = 4096  # go through the stages at once, unless a group has more
 _NOTHING = no_rows(pa.schema([]))
@@ -74,7 +77,7 @@ class _Output:
         if (batch := passage.batches[-1]) is not None and len(batch):
             # A function of many rows may use its memory again for the next slice.
             safe = last or all(stage.row_wise for stage in self._stages)
-            self._batches.append(batch if safe else picks.gather([batch], None))
+            self._batches.append(batch if safe else picks.copy(batch))
             self.origins.append(run.origins)
             self.rows, self._bytes = self.rows + len(batch), self._bytes + batch.nbytes
             self.buckets += b"" if run.buckets is None else run.buckets.tobytes()
@@ -114,6 +117,13 @@ class Computer:
         self._keys = {node.inputs[0].number: node.key for node in self._nodes if node.op == "window" and node.key}
         cached = (node for node in self._nodes if node.cache is not None)
         self._once = {each.number for node in cached for each in node.walk()}  # the nodes that serve every epoch
+        # Bulky rows are stored as they were read. Gathering permutes them, at no further cost.
+        self._unpermuted = {
+            node.number
+            for node in self._nodes
+            if node.stored and node.sizes.window_blocks > 1 and not stream.outline.old
+            if node.row_bytes >= BULKY_BYTES * len(self._schemas[node.number][0])
+        }
         self._own: dict[tuple[BlockId, int, str], pa.RecordBatch] = {}  # inputs that it had to compute itself
 
     def compute(self, block: Block, fetch: Fetch, seconds: float = math.inf) -> Computed:
@@ -152,7 +162,8 @@ class Computer:
         if self.stream.outline.old:
             return released.seeds(node, stages, block)
         if node.op == "scan":
-            return [self._scans[node.number].shuffle_seed(block)] * len(stages)
+            seed, late = self._scans[node.number].shuffle_seed(block), node.number in self._unpermuted
+            return [None if late and isinstance(stage, Shuffle) else seed for stage in stages]
         # Only functions are counted, so that a `select` before one leaves its draws as they are.
         below = node.inputs[0]
         codes = [bool(self._stages[number].code) for each in (*below.lineage(), node) for number in each.stages]
@@ -278,17 +289,19 @@ class Computer:
 
     # ---- Inputs
 
-    def _get(self, pieces: Sequence[Piece], fetch: Fetch) -> list[pa.RecordBatch]:
+    def _get(self, pieces: Sequence[Piece], fetch: Fetch) -> list[Part]:
+        pieces = [(block, self._stored_rows(block, rows)) for block, rows in pieces]
         found = iter(fetch([piece for piece in pieces if self._nodes[piece[0].id.node].stored]))
-        batches = []
+        parts = []
         for block, rows in pieces:
             if not self._nodes[block.id.node].stored:
-                batches.append(self._from_source(block, rows))
-            elif (batch := next(found)) is None:
-                batches.append(picks.gather([picks.cut(self._again(block, fetch), rows)], None))
+                parts.append(Part.whole(self._from_source(block, rows)))
             else:
-                batches.append(batch)
-        return batches
+                parts.append(next(found) or Part.whole(picks.gather([Part(self._again(block, fetch), rows)], None)))
+        return parts
+
+    def _stored_rows(self, block: Block, rows: picks.Rows) -> picks.Rows:
+        return self.places.before_shuffle(block, rows) if block.id.node in self._unpermuted else rows
 
     def _from_source(self, block: Block, rows: picks.Rows) -> pa.RecordBatch:
         node = self._nodes[block.id.node]
@@ -312,7 +325,7 @@ class Computer:
         if not is_same(block.outcome, made.outcome):
             raise made.error or changed_rows(block.outcome.rows, made.outcome.rows)
         if sum(rows.get_total_buffer_size() for rows in self._own.values()) < MOST_WINDOW_BYTES / 2:
-            self._own[key] = picks.gather([made.batch], None)
+            self._own[key] = picks.copy(made.batch)
         return made.batch
 
     def _is_still_of_use(self, block: BlockId, sink: Sink) -> bool:

@@ -97,7 +97,7 @@ class Chain:
             output = self._apply(number, batch[start:stop], replace(run, seed=seed, whole=whole))
             if output is not None and len(output):
                 # The stage may use its memory again for the next group.
-                outputs.append(picks.gather([output], None) if stop < len(origins) else output)
+                outputs.append(picks.copy(output) if stop < len(origins) else output)
                 kept.append(origins[start:stop] if len(output) == stop - start else np.full(len(output), group * size))
             if block.failure is not failure:
                 break

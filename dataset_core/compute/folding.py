@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from dataset_core.arrays import picks, surprises
 from dataset_core.arrays.types import fixed_shape
-from dataset_core.compute.gathering import Gathering, Piece
+from dataset_core.compute.gathering import Gathering, Get
 from dataset_core.compute.reading import no_rows
 from dataset_core.compute.samples import Sample
 from dataset_core.errors import SchemaError
@@ -46,9 +46,7 @@ def samples_of(node: Node, inputs: Sequence[Iterator[Sample]]) -> Iterator[Sampl
 class Folding(Gathering):
     """The input of the level above such a node, from its row `first` on."""
 
-    def __init__(
-        self, node: Node, sink: Folded, get: Callable[[Sequence[Piece]], list[pa.RecordBatch]], first: int
-    ) -> None:
+    def __init__(self, node: Node, sink: Folded, get: Get, first: int) -> None:
         super().__init__(next(iter(sink.sides), sink), get, borrowed=node.has_blocks)
         self._node, self._first = node, first
         self._others = [Gathering(side, get, borrowed=node.has_blocks) for side in sink.sides[1:]]

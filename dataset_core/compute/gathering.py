@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from dataset_core.arrays import picks, surprises
-from dataset_core.arrays.picks import Rows
+from dataset_core.arrays.picks import Part, Rows
 from dataset_core.order.blocks import Block
 from dataset_core.order.cursor import Sink
 from dataset_core.order.outline import Bucketing
@@ -16,7 +16,9 @@ from dataset_core.stages.bucketing import as_steps
 
 Piece = tuple[Block, Rows]
 #: Gives those pieces that are stored within reach. They need stay valid only until the block is computed.
-Fetch = Callable[[Sequence[Piece]], Sequence[pa.RecordBatch | None]]
+Fetch = Callable[[Sequence[Piece]], Sequence[Part | None]]
+#: Gives them all, and computes what it must.
+Get = Callable[[Sequence[Piece]], list[Part]]
 
 
 def in_order_of(schema: pa.Schema, batch: pa.RecordBatch) -> pa.RecordBatch:
@@ -31,9 +33,7 @@ def in_order_of(schema: pa.Schema, batch: pa.RecordBatch) -> pa.RecordBatch:
 class Gathering:
     """The rows that a cursor has listed. Pieces that are `borrowed` are always copied."""
 
-    def __init__(
-        self, sink: Sink, get: Callable[[Sequence[Piece]], list[pa.RecordBatch]], *, borrowed: bool = True
-    ) -> None:
+    def __init__(self, sink: Sink, get: Get, *, borrowed: bool = True) -> None:
         self.blocks, self._get, self._borrowed = list(sink.blocks), get, borrowed
         only = sink.parts[0] if len(sink.parts) == 1 else None
         self._refs: range | Refs = only if isinstance(only, range) else sink.refs()
@@ -64,7 +64,7 @@ class Gathering:
             picked = picks.group(refs)
         pieces = self._get([(self.blocks[number], rows) for number, rows in picked.pieces if number < len(self.blocks)])
         if filler is not None and len(pieces) < len(picked.pieces):
-            pieces.append(picks.cut(filler, picked.pieces[-1][1]))
+            pieces.append(Part(filler, picked.pieces[-1][1]))
         if len(pieces) == 1 and picked.order is None and filler is None and not self._borrowed:
-            return pieces[0]
+            return picks.cut(*pieces[0])
         return picks.gather(pieces, picked.order)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterator
 
 import pyarrow as pa
 
+from dataset_core.arrays import picks
 from dataset_core.compute.batches import Batch, BatchMaker
 from dataset_core.compute.on_demand import OnDemand
 from dataset_core.compute.runner import Runner
@@ -57,8 +58,8 @@ def _pieces(cursor: Cursor, ledger: OnDemand) -> Iterator[pa.RecordBatch]:
         ):
             return
         ranges = [(list(sink.blocks)[part[0] >> ROW_BITS], part[0] % (1 << ROW_BITS), len(part)) for part in sink.parts]
-        pieces = ledger.fetch([(each, range(start, start + count)) for each, start, count in ranges])
-        yield from (piece for piece in pieces if piece is not None and rows)
+        parts = ledger.fetch([(each, range(start, start + count)) for each, start, count in ranges])
+        yield from (picks.cut(*part) for part in parts if part and rows)
         ledger.keep_only([ranges[-1][0]])
         context.seen.clear()
     if context.stream.outline.skip_budget and not context.blocked:

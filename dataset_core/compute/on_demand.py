@@ -54,9 +54,9 @@ class OnDemand:
     def round_end(self, first_copy: int) -> int:
         return 1
 
-    def fetch(self, pieces: Sequence[Piece]) -> list[pa.RecordBatch | None]:
+    def fetch(self, pieces: Sequence[Piece]) -> list[picks.Part | None]:
         batches = [(getattr(block, "batch", None), rows) for block, rows in pieces]
-        return [None if batch is None else picks.cut(batch, rows) for batch, rows in batches]
+        return [None if batch is None else picks.Part(batch, rows) for batch, rows in batches]
 
     def keep_only(self, blocks: Sequence[Block]) -> None:
         """Frees the other blocks of their levels, but for the first of a cached one."""
@@ -77,7 +77,7 @@ class OnDemand:
         try:
             made = self._computer.compute(block, self.fetch, BLOCK_SECONDS)
             # The copy stands in for the store: a function may reuse the buffer that it returned.
-            block.outcome, block.batch, error = made.outcome, picks.gather([made.batch], None), made.error
+            block.outcome, block.batch, error = made.outcome, picks.copy(made.batch), made.error
             if block.input_rows:
                 block.input_rows = made.outcome.input_rows
                 self._costs[block.id.node].add(block.input_rows, made.outcome, sum(made.seconds))

@@ -1,13 +1,14 @@
-"""Saying where a block's rows come from, for messages."""
+"""Saying where a block's rows come from."""
 
 from collections.abc import Callable, Mapping, Sequence
 
+from dataset_core.arrays.picks import Rows
 from dataset_core.compute.gathering import Gathering
 from dataset_core.compute.scans import Scan
 from dataset_core.order.blocks import Block
 from dataset_core.order.cursor import Sink
 from dataset_core.order.outline import Node
-from dataset_core.order.permutations import ROW_BITS, permutation
+from dataset_core.order.permutations import ROW_BITS
 from dataset_core.order.stream import Stream
 from dataset_core.stages.base import Stage
 from dataset_core.stages.builtin import Shuffle
@@ -39,11 +40,19 @@ class Places:
         stages = self._stages_of(self._nodes[block.id.node])
         if block.outcome.skipped or not all(stage.keeps_count or isinstance(stage, Shuffle) for stage in stages):
             return scan.split(block.id).label, f"one of {scan.place(block.id)}"
-        for _ in (stage for stage in stages if isinstance(stage, Shuffle)):
-            row = int(permutation(block.outcome.rows, scan.shuffle_seed(block.id))[row])
+        row = int(self.before_shuffle(block, range(row, row + 1))[0])
         if self._nodes[block.id.node].sizes.sequential and self._nodes[block.id.node].stored:
             return scan.trace(block.id, block.outcome.first_row + row)
         return scan.trace(block.id, int(scan.numbers(block.id, range(row, row + 1))[0]))
+
+    def before_shuffle(self, block: Block, rows: Rows) -> Rows:
+        """Where some rows of a block of level 0 lay before it was permuted."""
+        assert block.outcome is not None
+        for stage in self._stages_of(self._nodes[block.id.node]):
+            if isinstance(stage, Shuffle):
+                order = self._scans[block.id.node].order(block.id, block.outcome.rows)
+                rows = order[rows.start : rows.stop] if isinstance(rows, range) else order[rows]
+        return rows
 
     def of_first_row(self, node: Node, inputs: Gathering) -> tuple[str, int | None]:
         """What a block's input rows come from, and the number there of the first, if the others follow it."""

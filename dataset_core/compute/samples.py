@@ -157,7 +157,7 @@ class Trial:
             for i, stage in enumerate(self._stages)
         ]
         # A function may change its input.
-        return self._chain.run(picks.gather([batch], None), block, seeds, [None] * len(seeds)), block
+        return self._chain.run(picks.copy(batch), block, seeds, [None] * len(seeds)), block
 
     def _learn(self, schema: pa.Schema, skip_budget: int) -> None:
         """Runs ever more rows until every function has shown what it returns."""

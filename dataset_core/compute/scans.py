@@ -1,5 +1,6 @@
 """Reading the blocks of level 0."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,7 +17,7 @@ from dataset_core.compute.reading import Read, take_rows
 from dataset_core.order.blocks import BlockId
 from dataset_core.order.editions import AllSpans
 from dataset_core.order.outline import Node
-from dataset_core.order.permutations import permute
+from dataset_core.order.permutations import permutation, permute
 from dataset_core.seeds import derive
 from dataset_core.sources.base import IndexedSource, Source, Split
 
@@ -39,6 +40,7 @@ class Scan:
         self._node, self._spans, self._source, self._schema = node, spans, source, schema
         self._splits, self._bundles = splits, dict[int, Split]()
         self._readers, self._skip_errors, self._origins = OpenReaders(), skip_errors, origins
+        self.order = functools.lru_cache(2 * node.sizes.window_blocks)(self._order)
 
     def split(self, block: BlockId) -> Split:
         if block.split not in self._bundles:  # kept, since reading one teaches it the true sizes of its members
@@ -82,6 +84,10 @@ class Scan:
 
     def shuffle_seed(self, block: BlockId) -> int:
         return derive(self._node.seed, *block._replace(split=block.split - self._spans.portion(block.copy).first)[1:])
+
+    def _order(self, block: BlockId, rows: int) -> NDArray[np.int64]:
+        """How `shuffle` permutes a block."""
+        return permutation(rows, self.shuffle_seed(block))
 
     def take(self, block: BlockId, rows: Rows | None = None) -> Read:
         assert isinstance(self._source, IndexedSource)

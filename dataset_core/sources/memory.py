@@ -58,4 +58,4 @@ class TableSource(IndexedSource):
         starts = np.cumsum([0, *map(len, batches)])
         owners = np.searchsorted(starts, places, side="right") - 1
         picked = picks.group(owners << ROW_BITS | places - starts[owners])
-        return picks.gather([picks.cut(batches[i], some) for i, some in picked.pieces], picked.order)
+        return picks.gather([picks.Part(batches[i], some) for i, some in picked.pieces], picked.order)

@@ -324,7 +324,7 @@ class MapBatches(FunctionStage):
             rows = todo.pop()
             part = picks.cut(batch, rows)
             # A call that fails may have changed its input, which the retries need whole.
-            part = picks.gather([part], None) if run.block.skip_errors else part
+            part = picks.copy(part) if run.block.skip_errors else part
             order = RowOrder(part) if run.block.group_rows else None
             names = part.schema.names
             given = {} if self.arrow else dict(zip(names, map(column_for_function, part.columns, names), strict=True))
@@ -352,7 +352,7 @@ class MapBatches(FunctionStage):
                 if order is not None and (evidence := order.evidence(output)) is not None:
                     run.block.note(evidence)
                 # The function may reuse its output buffer in the next call.
-                outputs.append(picks.gather([output], None) if todo else output)
+                outputs.append(picks.copy(output) if todo else output)
         return joined(outputs)
 
     def _output(self, columns: Mapping[str, Any], inputs: "_Inputs", run: StageRun) -> pa.RecordBatch | None:

@@ -35,7 +35,7 @@ class RowOrder:
             keys = None if (column := _column(output, name)) is None else _keys(column, places)
             if whole and keys is not None and keys.tobytes() == before.tobytes():
                 return None
-            moved += [(name, keys)] if keys is not None and _tell_apart(keys) else []
+            moved += [(name, name, keys)] if keys is not None and _tell_apart(keys) else []
         others = (pair for pair in _telling(output, places) if pair[0] not in self._before)
         for name, keys in itertools.islice(others, MOST_COLUMNS):
             renamed = _column(self._batch, name) is None
@@ -43,11 +43,18 @@ class RowOrder:
                 now = self._before[source] if renamed else _keys(_column(self._batch, name), self._places)
                 if whole and now is not None and keys.tobytes() == now.tobytes():
                     return None
-                moved.append((source, keys))
-        return next((keys for source, keys in moved if self._holds(source, keys)), None)
+                moved.append((source, name, keys))
+        return next((keys for source, name, keys in moved if self._holds(source, keys, output[name])), None)
 
-    def _holds(self, name: str, keys: Keys) -> bool:
-        every = _keys(_column(self._batch, name), slice(None))
+    def _holds(self, name: str, keys: Keys, made: pa.Array) -> bool:
+        """Whether the input has these keys. Most that it has not are told by the length of the first row."""
+        column = _column(self._batch, name)
+        if (before := _parts(column)) and (after := _parts(made)) and made[0].is_valid:
+            length = after[0][1] - after[0][0]
+            alike = _keys(column, np.flatnonzero(np.diff(before[0]) == length))
+            if length and alike is not None and keys[0] not in alike:
+                return False
+        every = _keys(column, slice(None))
         return every is not None and all((every == key).any() for key in keys)
 
 
@@ -79,27 +86,31 @@ def _keys(array: pa.Array, rows: Any) -> Keys | None:
     if pa.types.is_struct(kind) and kind.num_fields:
         parts = [keys for part in array.flatten()[:MOST_COLUMNS] if (keys := _keys(part, rows)) is not None]
         return np.add.reduce(parts) if parts else None
-    if kind in _TEXTS and (data := array.buffers()[2]) is not None:
-        width = 4 if kind in _TEXTS[:2] else 8
-        bounds = np.frombuffer(array.buffers()[1], f"i{width}", len(array) + 1, array.offset * width)
-        items = pa.Array.from_buffers(pa.uint8(), data.size, [None, data])
-    elif is_list(kind):
-        bounds, items = nested.list_parts(array)
-    elif (dtype := numpy_dtype(kind)).kind in "iufmM":
+    if (dtype := numpy_dtype(kind)).kind in "iufmM":
         width = kind.byte_width
         bits = np.frombuffer(
             array.buffers()[1], f"{'i' if dtype.kind == 'i' else 'u'}{width}", len(array), array.offset * width
         )
         keys = bits[rows].astype(np.uint64)
         return _zero_if_null(keys, array, rows)
-    else:
+    if (found := _parts(array)) is None:
         return None
+    bounds, items = found
     starts, lengths = bounds[:-1][rows, None].astype(np.int64), (bounds[1:][rows] - bounds[:-1][rows])[:, None]
     spots = np.hstack([lengths * np.arange(4) // 4, np.maximum(lengths - np.arange(1, 5), 0)]) + starts
     if not len(items) or (some := _keys(items, np.minimum(spots, len(items) - 1).reshape(-1))) is None:
         return None
     keys = (some.reshape(spots.shape) @ _FACTORS + np.uint64(1)) * lengths[:, 0].astype(np.uint64)
     return _zero_if_null(keys, array, rows)
+
+
+def _parts(array: pa.Array) -> tuple[NDArray[np.integer], pa.Array] | None:
+    """The bounds and the items of texts or lists."""
+    if (kind := array.type) in _TEXTS and (data := array.buffers()[2]) is not None:
+        width = 4 if kind in _TEXTS[:2] else 8
+        bounds = np.frombuffer(array.buffers()[1], f"i{width}", len(array) + 1, array.offset * width)
+        return bounds, pa.Array.from_buffers(pa.uint8(), data.size, [None, data])
+    return nested.list_parts(array) if is_list(kind) else None
 
 
 def _zero_if_null(keys: Keys, array: pa.Array, rows: Any) -> Keys:

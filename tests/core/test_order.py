@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 from dataset_core.arrays import picks
+from dataset_core.arrays.bulky import BULKY_BYTES
 from dataset_core.order.blocks import Block, BlockId, Known
 from dataset_core.order.cursor import Need
 from dataset_core.order.outline import Node, Outline, Share, Sizes
@@ -45,11 +46,13 @@ def test_the_blocks_of_a_split_are_evenly_far_apart():
     assert set(order[:50] % 3) == {0, 1, 2}
 
 
-@pytest.mark.parametrize("width", [1, picks.LARGE_ROW_BYTES])
+@pytest.mark.parametrize("width", [1, BULKY_BYTES])
 def test_gathering_gives_the_rows_in_order(width):
     batch = pa.record_batch({"id": range(6), "data": [bytes([i]) * width for i in range(6)]})
     order = np.array([4, 0, 5, 2, 2, 1])
-    assert picks.gather([batch[:2], batch[2:2], batch[2:]], order).equals(batch.take(order))
+    assert picks.gather(list(map(picks.Part.whole, [batch[:2], batch[2:2], batch[2:]])), order).equals(
+        batch.take(order)
+    )
 
 
 @pytest.mark.parametrize("kind", [pa.list_(pa.int8()), pa.large_list(pa.float64()), pa.list_(pa.bool_())])

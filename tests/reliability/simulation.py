@@ -90,7 +90,7 @@ class Worker:
 
         def fetch(pieces):
             found = [(stores.get(tickets.get(block.id.key)), rows) for block, rows in pieces]
-            return [None if batch is None else picks.cut(batch, rows) for batch, rows in found]
+            return [None if batch is None else picks.Part(batch, rows) for batch, rows in found]
 
         start, block = task.start, Known.from_wire(task.blocks).parse(task.block)
         computer = self.world.data.runner.computer(
