@@ -25,6 +25,8 @@ from dataset_core.errors import SchemaError
 
 Column: TypeAlias = "NDArray[Any] | dict[str, Column]"
 
+_TEXTS = (pa.string(), pa.binary())
+
 
 class _Lists(enum.Enum):
     """What a list of numbers becomes."""
@@ -118,6 +120,9 @@ def _refuse_permuted(kind: pa.DataType, name: str) -> None:
 
 def _flat(array: pa.Array, name: str, lists: _Lists) -> NDArray[Any]:
     kind, dtype = array.type, numpy_dtype(array.type)
+    if kind in _TEXTS:
+        texts: NDArray[Any] = array.to_numpy(zero_copy_only=False, writable=True)
+        return texts
     if dtype.kind == "O":
         return _objects(_values(array, name, lists), len(array))
     if array.null_count and is_bfloat16(dtype):
@@ -172,7 +177,7 @@ def _inside_dict(lists: _Lists) -> _Lists:
 def _scalars(array: pa.Array, name: str) -> list[Any]:
     kind, dtype = array.type, numpy_dtype(array.type)
     values: list[Any]
-    if (dtype.kind in "biuf" and not array.null_count) or kind in (pa.string(), pa.binary()):
+    if (dtype.kind in "biuf" and not array.null_count) or kind in _TEXTS:
         values = array.to_numpy(zero_copy_only=False).tolist()
         return values
     try:

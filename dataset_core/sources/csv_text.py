@@ -64,7 +64,7 @@ class CsvSource(StreamSource):
                 delimiter = self.delimiter or self._delimiter(first.decode(errors="replace"), label)
             chunk = self._close_quotes(chunk, opened, line, delimiter)
             batch = self._parse(chunk, names, delimiter, label, line)
-            if not self.empty_rows and _ends_in_empty_row(chunk, delimiter) and not opened.stream.peek(1):
+            if not self.empty_rows and not opened.stream.peek(1) and _ends_in_empty_row(chunk, delimiter):
                 raise SourceError(
                     f"{label} ends in a row of nothing but {delimiter!r}, as spreadsheets leave below the data. Pass "
                     'empty_rows="skip" to leave out such rows, or empty_rows="keep" to read them as empty values.'

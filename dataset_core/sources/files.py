@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.fs
 
 from dataset_core.errors import SourceError
+from dataset_core.limits import MIB
 from dataset_core.seeds import derive
 from dataset_core.sources import probes, storage
 from dataset_core.sources.addresses import Keyring
@@ -27,6 +28,7 @@ from dataset_core.sources.stores import handles
 from dataset_core.sources.stores.base import SECOND, File, Lister, Reader, Store
 
 __all__ = [
+    "SMALL_FILE_BYTES",
     "File",
     "FileSet",
     "PathArg",
@@ -37,6 +39,8 @@ __all__ = [
     "retry_transient",
     "spread",
 ]
+
+SMALL_FILE_BYTES = MIB // 16  # such a file is read whole. Arrow reads as much to find any footer
 
 PathArg = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -128,6 +132,9 @@ class FileSet:
     def open(self, file: File) -> pa.NativeFile:
         """Any read raises if the file has changed since it was listed. On a local disk, so does this call."""
         reader = self.reader(file)
+        if reader.store.local and file.size <= SMALL_FILE_BYTES:
+            reader.store.read_whole(reader.path, file, memoryview(content := bytearray(file.size)))
+            return pa.BufferReader(content)
         if reader.store.local:
             reader.check()
         return handles.checked(reader)

@@ -23,7 +23,6 @@ from dataset_core.sources.stores import handles
 if TYPE_CHECKING:
     from dataset_core.sources.predicates import Predicate
 
-TINY_FILE_BYTES = MIB // 16  # Arrow reads this much to find any footer
 PROBED_BYTES = 2 * MIB  # the footers already tell most rewrites apart
 
 
@@ -106,7 +105,7 @@ class ParquetSource(Source):
         group, version, constants, file, unit = split.locator
         with self.paths.reader(file) as stored:
             try:
-                if file.size <= TINY_FILE_BYTES:  # one request, and the footer is parsed once
+                if file.size <= files.SMALL_FILE_BYTES:  # one request, and the footer is parsed once
                     handle = pa.BufferReader(stored.read(0, file.size))
                     reader = _open(file, handle, unit=unit)
                     footer = _footer(reader, handle)

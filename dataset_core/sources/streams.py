@@ -161,7 +161,7 @@ class StreamSource(Source):
         file, stop = split.locator
         with self._open(file, max(0, split.first_byte - 1), quick=True) as content:
             size = CHUNK_BYTES if content.codec else min(CHUNK_BYTES, file.size)
-            yield from self.records(Opened(io.BufferedReader(content, MIB // 16), split, size, stop))
+            yield from self.records(Opened(io.BufferedReader(content, files.SMALL_FILE_BYTES), split, size, stop))
 
     def _find(self) -> list[File]:
         return self.paths.find(self.is_data)

@@ -16,8 +16,6 @@ from dataset_core.sources.bad_records import BadRecords, failing
 from dataset_core.sources.base import Split
 from dataset_core.sources.streams import Opened, StreamSource
 
-_PIECE = 1 << 19
-
 
 def next_line(opened: Opened) -> bytes:
     line = opened.stream.readline(limits.ROW_BYTES)
@@ -43,10 +41,11 @@ def line_ends(chunk: bytes) -> NDArray[np.bool_]:
 
 
 def _line_starts(chunk: bytes) -> ranges.Offsets:
-    """A piece at a time: a mask of the whole chunk would take fresh pages, which cost more than the search."""
-    data = np.frombuffer(chunk, np.uint8)
-    found = (np.flatnonzero(data[at : at + _PIECE] == ord("\n")) + (at + 1) for at in range(0, len(data), _PIECE))
-    return np.concatenate([np.zeros(1, np.int64), *found])
+    """NumPy is slow to search a mask, so it first finds the groups of eight bytes that hold any end."""
+    groups = np.packbits(line_ends(chunk))
+    filled = (groups != 0).nonzero()[0]
+    places = np.unpackbits(groups.take(filled)).view(bool).nonzero()[0]
+    return np.concatenate(([0], (filled.take(places >> 3) << 3 | places & 7) + 1))
 
 
 def lines(opened: Opened) -> Iterator[pa.Array]:
