@@ -1,5 +1,6 @@
 """Reading the blocks of a split in turn, and the readers that an executor keeps open between them."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -78,6 +79,7 @@ class PartReader:
             _Watched(source, self._show) if block_bytes else source, split, schema, block_rows, skip_errors=skip_errors
         )
         self.part = self.first_row = 0  # the next to read, and where the last began
+        self.ended = False
 
     def read(self, part: int, rows: range) -> Read:
         """`rows` are the block's, unless its bytes decide."""
@@ -94,6 +96,7 @@ class PartReader:
         filled = [read.batch for read in reads if len(read.batch)] or [reads[-1].batch]
         batch, skipped = pa.concat_batches(filled) if len(filled) > 1 else filled[0], [r for r in reads if r.skipped]
         places = tuple(row for read in skipped for row in read.skipped_rows)
+        self.ended = reads[-1].last
         return Read(
             batch, reads[-1].last, reads[-1].failure, len(places), skipped[0].first_skipped if skipped else None, places
         )
@@ -129,8 +132,12 @@ class OpenReaders:
         others = [(reader, its[2]) for reader, its in self._readers.items() if its[:2] == name[:2]]
         # Two passes may be under way at once. An earlier one was left unfinished.
         laps = [*dict.fromkeys([name[2], *(lap for _, lap in reversed(others))])][:2]
-        for age, (reader, lap) in enumerate(reversed(others), 1):
-            if age >= capacity or lap not in laps:
+        ages = {
+            False: itertools.count(1),
+            True: itertools.count(1),
+        }  # those that have ended take no room from the others
+        for reader, lap in reversed(others):
+            if next(ages[reader.ended]) >= capacity or lap not in laps:
                 del self._readers[reader]
                 reader.close()
         return best

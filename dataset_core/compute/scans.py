@@ -105,7 +105,7 @@ class Scan:
             return self._traced(block, read, numbers)
         counted = self._source.counted
         ends = counted and numbers.stop == span.start + span.rows
-        reader = self._readers.take(block[:4], block.part, 2 * sizes.open_splits + 4) or PartReader(
+        reader = self._readers.take(block[:4], block.part, 2 * sizes.open_splits + 8) or PartReader(
             self._source,
             self.split(block),
             self._schema,

@@ -123,14 +123,17 @@ def _of_scan(node: Node, spans: Spans, info: pb.ScanInfo, source: SourceSizes, w
     if node.indexed and node.shuffled != "blocks":
         return node.sizes
     largest = max((span.rows for span in spans.spans), default=1)
-    rows = min(handy_rows(source.row_bytes), max(1, window / places) if node.shuffled else math.inf)
+    handy = handy_rows(source.row_bytes)
+    rows = min(handy, max(1, window / places)) if node.shuffled else handy
     if info.single_reader:  # its rows are made by the user's code, which may be slow
         rows = min(rows, DRAW_ROWS * FEWEST_GROUPS, max(2 * DRAW_ROWS, spans.rows / FEWEST_GROUPS))
     # A split is read whole, which is far quicker, even if that halves a window's places.
-    whole = largest <= (2 * rows if info.single_reader else 4 * handy_rows(source.row_bytes))
+    whole = largest <= (2 * rows if info.single_reader else 4 * handy)
     whole &= not node.shuffled or round(window / largest) >= places / 2
     block_rows = largest if info.counted and rows <= largest and whole else _power_of_two(rows)
     block_bytes = 2 * block_rows * source.row_bytes / source.scale
+    if not (info.counted or info.single_reader or node.shuffled):
+        block_rows *= 2  # text costs more in messages, and in batches that span two blocks, than it gains from a cache
     sizes = replace(
         node.sizes,
         block_rows=block_rows,

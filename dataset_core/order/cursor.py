@@ -61,6 +61,9 @@ class Planner(Protocol):
 
     def need(self, rows: float, most: float, share: float) -> Need: ...
 
+    def stretch(self, scan: Node) -> float:
+        """How many times their estimates the latest splits of an uncounted source have been, if they were longer."""
+
     def want(self, block: BlockId, need: Need | None) -> Block | None:
         """Asks for a block of level 0, unless `need` is met and it is not under way."""
 

@@ -44,6 +44,10 @@ class Cost:
         self.rows += weight * (outcome.rows / input_rows - self.rows)
         self.bytes, self.measured = max(outcome.bytes / input_rows, self.bytes * (1 - weight)), True
 
+    def add_split(self, estimate: int, rows: int) -> None:
+        """On level 0, an input row is one that a split was estimated to have."""
+        self.rows += (rows / estimate - self.rows) / 2
+
     def block_rows(
         self, stream: Stream, node: Node, most: float = math.inf, seconds: float = BLOCK_SECONDS, spare: float = 0
     ) -> int:
@@ -101,7 +105,7 @@ def longest(start: Callable[[], Cursor], rows: int, group: int, *, aligned: bool
         if not failed and (rows < group or not eager) and cut.rows:
             break
         blocked, cut = cut, _try(start(), rows, aligned)
-        if cut.rows and cut.rows % group and not failed:
+        if cut.rows and (cut.rows % group or not eager) and not failed:
             return blocked
     return cut
 

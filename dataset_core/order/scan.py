@@ -62,6 +62,7 @@ class BlockOrder:
         node, spans, self._first = portion.node, portion.spans, portion.first
         self._name, self._sizes, self._counted = (node.number, copy, lap), node.sizes, counted
         sizes, self._parts, self._blocks = node.sizes, spans.parts, spans.blocks
+        self._spans = spans.spans
         self._whole_splits, self._length = sizes.sequential or not sizes.window_blocks, sizes.run_blocks or 1
         self._in_split = [1 if self._whole_splits else -(-parts // self._length) for parts in self._parts]
         self._ends = list(itertools.accumulate(self._in_split))
@@ -75,12 +76,18 @@ class BlockOrder:
         self.loaded: tuple[Draw, Window] | None = None  # the latest, since many upper blocks are cut from one
         self.draw = functools.lru_cache(1024)(self._draw)
 
-    def seems_last(self, split: int, part: int) -> bool:
+    def seems_last(self, split: int, part: int, stretch: float = 1) -> bool:
         """A split that outlasts its estimate is expected to end at twice that, then four times."""
         if not self._whole_splits:
             return part + 1 == self._parts[split] or not (part + 1) % self._length
-        times, rest = divmod(part + 1, self._parts[split])
+        times, rest = divmod(
+            part + 1, math.ceil(self._parts[split] if self._counted else stretch * self._estimate(split))
+        )
         return not rest and times & (times - 1) == 0
+
+    def _estimate(self, split: int) -> float:
+        """Its estimate, in blocks."""
+        return self._spans[split].rows / self._spans[split].block_rows
 
     def _draw(self, draw: Draw) -> tuple[list[BlockId], Draw]:
         """The next window's blocks, and what would be left if none of their splits ended."""
@@ -104,14 +111,16 @@ class BlockOrder:
         carried = [*resting, *turns] if self._whole_splits else list(turns)
         return blocks, Draw(draw.window + 1, number, tuple(carried))
 
-    def settle(self, blocks: list[BlockId], after: Draw, outcomes: Sequence[pb.Outcome | None] = ()) -> Draw:
-        """Closes the splits that ended in this window, by their outcomes where known."""
+    def settle(
+        self, blocks: list[BlockId], after: Draw, outcomes: Sequence[pb.Outcome | None] = (), stretch: float = 1
+    ) -> Draw:
+        """Closes the splits that ended in this window: by their outcomes, or else by `stretch` times the estimates."""
         if not self._whole_splits:
             return after
         ended = {
             block.split - self._first
             for block, known in itertools.zip_longest(blocks, () if self._counted else outcomes)
-            if (self.seems_last(block.split - self._first, block.part) if known is None else known.last)
+            if (self.seems_last(block.split - self._first, block.part, stretch) if known is None else known.last)
         }
         return after._replace(open=tuple(each for each in after.open if each[0] not in ended))
 
@@ -184,6 +193,7 @@ class ScanCursor(Cursor):
             rest = self._own.rows * (1 - self._draw.window / max(1, self._own.blocks)) - self.row
             return need.cover(rest, blocks=1)
         draw, first, sizes = self._draw, True, self._node.sizes
+        stretch = planner.stretch(self._node)
         need.cover(-self.row)
         if sizes.window_blocks > 1:  # the next window fills as this one empties
             need.rows += self._own.rows / max(1, self._own.blocks) * sizes.window_blocks
@@ -201,7 +211,7 @@ class ScanCursor(Cursor):
                 covered += rows
                 outcomes.append(known)
             if len(outcomes) == len(drawn[0]):
-                draw, need.most = self._order.settle(*drawn, outcomes), most - covered
+                draw, need.most = self._order.settle(*drawn, outcomes, stretch), most - covered
             elif name.part and not (sizes.window_blocks or self._info.counted):
                 # A split has outlasted its estimate. What is under way of the next ones stays wanted.
                 draw, need.most = drawn[1]._replace(open=()), 0

@@ -23,7 +23,7 @@ from dispatcher.datasets import Registered
 from dispatcher.outbox import Outbox
 from dispatcher.scheduling.cache import Cache, Kept
 from dispatcher.scheduling.cluster import Attempt, Cluster, Slot, Worker
-from dispatcher.scheduling.tasks import Task, Tenant
+from dispatcher.scheduling.tasks import Task, Tenant, Work
 from dispatcher.scheduling.timing import Timing, block_seconds
 
 _RANK, FIRST_ROW = operator.attrgetter("rank"), operator.attrgetter("id.part")
@@ -66,6 +66,10 @@ class Entry(Block, Task):
     @property
     def level(self) -> int:
         return self.id.node
+
+    @property
+    def work(self) -> Work:
+        return self.node.labels
 
     @property
     def eligible(self) -> Callable[[Worker], bool]:
@@ -249,6 +253,8 @@ class Ledger:
     def _cancel(self, entry: Entry) -> None:
         for attempt in entry.attempts:
             self._outbox.to_worker(attempt.slot.worker.id).drop.append(attempt.ticket)
+            if attempt.slot in (readers := self.positions.get(entry.id[:4], {})):
+                readers[attempt.slot] = min(readers[attempt.slot], entry.id.part)
         entry.attempts = []
 
     def _take_up(self, entry: Entry) -> None:
@@ -276,6 +282,9 @@ class Ledger:
             return
         if outcome.last:
             self.positions.pop(entry.id[:4], None)
+            if outcome.first_row:
+                estimate = self.stream.spans(entry.node).spans[entry.id.split].rows
+                self.costs[entry.id.node].add_split(estimate, outcome.first_row + outcome.rows)
         if outcome.input_rows and not outcome.HasField("failure"):
             self.costs[entry.id.node].add(outcome.input_rows, outcome, sum(report.seconds))
         for stage, seconds in zip(entry.node.labels, report.seconds, strict=False):

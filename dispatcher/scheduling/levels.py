@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from dataset_core.order.blocks import Block, BlockId, State
-from dataset_core.order.cursor import Need, Sink
+from dataset_core.order.cursor import Need
 from dataset_core.order.cutting import OVERRUN, cut_block
 from dataset_core.order.outline import Node
 from dispatcher.scheduling.ledger import FIRST_ROW, Entry, Ledger
@@ -44,9 +44,14 @@ class Levels:
         self._breadth = self._room = 0.0
         self.wanted: dict[Entry, None] = {}
         self.asked: list[Entry] = []  # about, by cursors that advanced
-        self.eager = False  # whether a cursor that finds no block gets one cut, of as many rows as there are
+        self.awaited_rows = 0  # by a reader, beyond the cursor
         self.ending = False  # whether a trainer has come to where the cursor is
         self.rounds: dict[int, int] = {}
+
+    @property
+    def eager(self) -> bool:
+        """Whether a cursor that finds no block gets one cut, of as many rows as there are."""
+        return self.awaited_rows > 0
 
     def begin_round(self, breadth: float, room: float) -> None:
         """Levels that go untouched until the next round are forgotten."""
@@ -80,6 +85,9 @@ class Levels:
 
     def need(self, rows: float, most: float, share: float) -> Need:
         return Need(rows, self._breadth * share, self._room * share, most, share)
+
+    def stretch(self, scan: Node) -> float:
+        return max(1.0, self._ledger.costs[scan.number].rows)
 
     def want(self, block: BlockId, need: Need | None) -> Block | None:
         if need and need.met and self._ledger.first_level.get(block) not in self._ledger.wanted:
@@ -168,12 +176,18 @@ class Levels:
         most = min([most * (group if node.wrapped else 1), ledger.cache.rows_before_next(place), *later])
         rows, before = rows if rows <= most else max(1, -(-int(most) // group)) * group, len(self.asked)
         entry, cut = cut_block(stream, place, state, rows, self, ledger.new_entry, self.eager)
+        if node.number in stream.top_nodes and self.eager:
+            # A reader waits for the rest of its step, and for no more.
+            step = min(rows, math.ceil(self.awaited_rows * (group if node.wrapped else 1) / group) * group)
+            if step < rows and _falls_short(entry, step):
+                del self.asked[before:]
+                entry, cut = cut_block(stream, place, state, step, self, ledger.new_entry, eager=True)
+            if _falls_short(entry, step) and len({each for each in self.asked[before:] if not each.outcome}) > 1:
+                entry = None  # a part is of no use yet, and they would no longer be awaited
         if entry is None:
-            if self.eager and node.number in stream.top_nodes:
-                self._ask_for_one_step(place, state, before)
             asked = list(dict.fromkeys(self.asked[before:]))
             level.stuck[self.eager] = (place.part, asked, _finished(asked))
-            if (progress := cut.progress) and progress != state:
+            if (progress := cut.progress) and cut.cursor.context.blocked and progress != state:
                 level.progress, level.stuck, ledger.changed = (place.part, progress), {}, True
             return None
         del self.asked[before:]
@@ -185,20 +199,16 @@ class Levels:
         ledger.cache.offer(entry)
         return self._add(level, entry)
 
-    def _ask_for_one_step(self, place: BlockId, state: State | None, before: int) -> None:
-        """A reader waits only for its next step. If that is blocked, it replaces what a whole block has asked about."""
-        node, after = self._stream.outline.nodes[place.node], len(self.asked)
-        cursor = self._stream.below(place, state, self)
-        cursor.advance(self._stream.share.in_rows_of(node.inputs[0]).step, Sink(listed=False))
-        if cursor.context.blocked and not cursor.context.failure:
-            del self.asked[before:after]
-
     def _add(self, level: _Level, entry: Entry) -> Entry:
         entry.turn, level.cuts = level.cuts, level.cuts + 1
         bisect.insort(level.blocks, entry, key=FIRST_ROW)
         entry.siblings, level.stuck = level.blocks, {}
         self._ledger.changed |= bool(entry.outcome)  # it ends a level or was cached; those above have yet to see it
         return entry
+
+
+def _falls_short(entry: Entry | None, rows: int) -> bool:
+    return entry is None or 0 < entry.input_rows < rows
 
 
 def _finished(entries: list[Entry]) -> int:

@@ -110,7 +110,7 @@ class Scheduler:
         elif report.WhichOneof("result") in ("outcome", "description"):
             tenant.longest = max(tenant.longest, had)
             tenant.stops.pop(slot, None)
-            (tenant.quick.discard if computed > limit else tenant.quick.add)(task.level)
+            task.note_pace(quick=computed <= limit)
 
     def race_stragglers(self, ledger: Ledger, now: float) -> None:
         """Starts a late block again on an executor that has nothing else of its job, if possible on another worker."""
@@ -205,7 +205,7 @@ class Scheduler:
                 continue
             retry = self._retry_slots(entry, now) if entry.retry_on else []
             reader = None if retry else self._nearest_reader(entry, allowed)
-            long = not reader and entry.id.node not in ledger.tenant.quick
+            long = not (reader or entry.is_quick)
             owner = ledger.cache.holder(entry) or ledger.policy.owner(entry)
             bound = retry or ([reader] if reader else self._slots_of(owner, allowed))
             inputs = gathered.get(id(entry.seen)) or gathered.setdefault(id(entry.seen), _Inputs(entry))

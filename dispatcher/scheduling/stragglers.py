@@ -19,7 +19,7 @@ def watch(cluster: Cluster, now: float) -> None:
         task, age = running.subject, now - slot.since
         if not running.long:
             cluster.lengthen(running)
-            task.tenant.quick.discard(task.level)
+            task.note_pace(quick=False)
         for attempt in behind:
             # A split that is open here would have to be read again from its start.
             if not _is_sequential(attempt.subject) or (

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dispatcher.scheduling.cluster import Attempt, Slot, Worker
 
 DESCRIBING = -1  # in place of a level
+Work = tuple[str, ...]  # the names of what a level does
 
 
 class Bar(NamedTuple):
@@ -28,7 +29,7 @@ class Tenant:
     """A job as the executors know it, from the describing of its dataset on."""
 
     used: float = 0.0  # executor seconds, by which jobs take turns
-    quick: set[int] = field(default_factory=set)  # the levels whose latest block was not long
+    quick: dict[int | Work, bool] = field(default_factory=dict)  # whether the latest such block was not long
     longest: float = 0.0  # that any of its tasks took, with starting the executor
     long: dict["Attempt", None] = field(default_factory=dict)  # those that are not being stopped
     stops: Counter["Slot"] = field(default_factory=Counter)  # since the executor last finished a task
@@ -66,6 +67,18 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def level(self) -> int:
         """Its node in the outline, or DESCRIBING."""
+
+    @property
+    def work(self) -> Work:
+        return ()
+
+    @property
+    def is_quick(self) -> bool:
+        """Going by its level, or before that has run by others like it: the inputs of a mix are often alike."""
+        return self.tenant.quick.get(self.level, self.tenant.quick.get(self.work, False))
+
+    def note_pace(self, *, quick: bool) -> None:
+        self.tenant.quick[self.level] = self.tenant.quick[self.work] = quick
 
     @property
     @abc.abstractmethod

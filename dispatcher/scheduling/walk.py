@@ -122,11 +122,11 @@ class Walk:
             self._cursor().prepare(need, levels)
         wanted, levels.asked = levels.wanted | dict.fromkeys(levels.asked), []
         while self.row < waiting_for:
-            levels.eager, levels.ending = True, self.row < trainer_at
+            levels.awaited_rows, levels.ending = waiting_for - self.row, self.row < trainer_at
             if not self._step():
                 break
             levels.asked, self._ledger.changed = [], True
-        levels.eager = levels.ending = False
+        levels.awaited_rows, levels.ending = 0, False
         return wanted | dict.fromkeys(levels.asked), levels.asked
 
     def _bytes_from(self, row: int) -> int:

@@ -218,7 +218,7 @@ def test_tiny_repeated_data_does_not_cost_a_block_for_each_pass(cluster):
 
 def test_epochs_that_are_broken_off_leave_no_pile_of_open_readers():
     class Reader:
-        part, closed = 0, False
+        part, closed, ended = 0, False, False
 
         def close(self):
             self.closed = True

@@ -1,6 +1,7 @@
 """The arithmetic that fixes the order of rows."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -78,6 +79,16 @@ def test_grouping_references_loses_nothing(seed):
     assert np.array_equal(joined if picked.order is None else joined[picked.order], refs)
 
 
+@pytest.mark.parametrize(("stretch", "parts"), [(1, 2), (1.2, 3), (2, 4)])
+def test_the_look_ahead_expects_splits_to_be_as_long_as_the_last_ones(stretch, parts):
+    node = Node("scan", 0, sizes=Sizes(block_rows=10, sequential=True), keeps_count=False)
+    stream = Stream(Outline(node), [pb.ScanInfo(split_rows=[20, 20])], Share(1, "keep", 0, 1))
+    wanted = []
+    planner = SimpleNamespace(stretch=lambda _: stretch, want=lambda name, _: wanted.append(name[3:]) or Block(name))
+    stream.cursor(0, None, Known(())).prepare(Need(1, 100, 1e9), planner)
+    assert wanted == [(split, part) for split in (0, 1) for part in range(parts)]
+
+
 def test_a_split_that_outlasts_its_estimate_does_not_cancel_the_blocks_of_the_next():
     node = Node("scan", 0, sizes=Sizes(block_rows=10, sequential=True), keeps_count=False)
     stream = Stream(Outline(node), [pb.ScanInfo(split_rows=[20, 20, 20])], Share(1, "keep", 0, 1))
@@ -85,6 +96,9 @@ def test_a_split_that_outlasts_its_estimate_does_not_cancel_the_blocks_of_the_ne
     wanted = []
 
     class Planner:
+        def stretch(self, scan):
+            return 1
+
         def want(self, name, need):
             if need and need.met and name not in under_way:
                 return None

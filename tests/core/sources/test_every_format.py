@@ -116,13 +116,13 @@ class Flaky(pyarrow.fs.FSSpecHandler):
 
 
 def test_storage_that_fails_mid_file(tmp_path):
-    lines = [f"{number:01000}" for number in range(20_000)]
+    lines = [f"{number:01000}" for number in range(40_000)]
     write(tmp_path / "a.txt", "\n".join(lines))
     handler = Flaky(fsspec.filesystem("file"))
     batches = iter(dc.read_text(tmp_path, filesystem=pyarrow.fs.PyFileSystem(handler)).batch(1000))
     first = next(batches)
     handler.failures = 2
-    assert list(map(int, ids([first, *batches], "text"))) == list(range(20_000))
+    assert list(map(int, ids([first, *batches], "text"))) == list(range(40_000))
     assert handler.failures == 0
 
 

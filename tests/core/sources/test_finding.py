@@ -13,7 +13,7 @@ import pytest
 
 import dataset_client as dc
 from dataset_core.sources import globs, probes
-from dataset_core.sources.files import FileSet
+from dataset_core.sources.files import SMALL_FILE_BYTES, FileSet
 from tests.core.sources.test_stores import listing
 from tests.core.sources.writers import FORMATS, rows_of, schema_of, write, write_format
 from tests.support import ids
@@ -196,10 +196,10 @@ def test_a_file_that_is_rewritten_at_the_same_size(suffix, tmp_path):
 
 
 def test_a_file_that_is_rewritten_while_it_is_open(tmp_path):
-    paths = FileSet.of(path := write(tmp_path / "a", bytes(100)))
+    paths = FileSet.of(path := write(tmp_path / "a", bytes(size := SMALL_FILE_BYTES + 1)))
     with paths.open(*paths.find(bool)) as handle:
         handle.read(10)
-        rewrite(path, b"x" * 100)
+        rewrite(path, b"x" * size)
         with pytest.raises(dc.SourceError, match="changed after"):
             handle.read(10)
 
