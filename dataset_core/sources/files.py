@@ -6,7 +6,6 @@ import os
 import posixpath
 import socket
 import time
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.fs
+from isal import isal_zlib
 
 from dataset_core.errors import SourceError
 from dataset_core.limits import MIB
@@ -162,7 +162,7 @@ class FileSet:
             with self.reader(file) as reader:
                 pieces = probes.throughout(file.size, len(chosen), budget)
                 in_turn = len(chosen) > 4  # there are threads for the files already
-                return list(map(zlib.crc32, reader.gather(pieces, in_turn)))
+                return list(map(isal_zlib.crc32, reader.gather(pieces, in_turn)))
 
         return f"{derive(self._inspect(chosen, checksums)):016x}"
 

@@ -31,10 +31,13 @@ def ends(size: int) -> list[Piece]:
 
 
 def throughout(size: int, files: int, budget: int) -> list[Piece]:
-    """All of a file that fits in its share of the budget, or else the middles of equal parts of it."""
+    """All of a file that fits in its share of the budget, or else the middles of equal parts of it.
+
+    A smaller budget makes for fewer reads, not shorter ones.
+    """
     share = budget // files
     if size <= share:
         return [Piece(0, size)]
-    count = min(_MOST_PIECES, PROBED_FILES // files)
+    count = max(1, min(_MOST_PIECES, PROBED_FILES // files, PROBED_FILES * share // PROBED_BYTES))
     length = share // count
     return [Piece(size * (2 * i + 1) // (2 * count) - length // 2, length) for i in range(count)]
