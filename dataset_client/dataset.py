@@ -34,8 +34,7 @@ from dataset_core.plan.own_modules import PyModule
 from dataset_core.plan.plan import Plan
 from dataset_core.plan.shipping import pack
 from dataset_core.protos import service_pb2 as pb
-
-STATS_SECONDS = 2.0
+from dataset_core.waiting import BRIEF_SECONDS
 
 
 @dataclass(frozen=True)
@@ -289,7 +288,7 @@ class DataServiceDataset:
     def _service_stats(self, membership: Membership) -> dict[str, report.Report | None]:
         query, metadata = pb.JobQuery(uid=membership.job_uid), self._connection.credentials.metadata
         try:
-            status = self._connection.stub.GetJobStatus(query, metadata=metadata, timeout=STATS_SECONDS)
+            status = self._connection.stub.GetJobStatus(query, metadata=metadata, timeout=BRIEF_SECONDS)
         except (grpc.RpcError, ValueError):  # the second, if the channel is closed
             return {"job": None, "cluster": None}
         return {"job": next(map(report.of_job, status.jobs), None), "cluster": report.of_cluster(status.summary)}

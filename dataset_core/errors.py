@@ -9,6 +9,14 @@ URL_PASSWORD = r"((?!\[)[^\s/:?]*:(?:[^\s/?]*|(?!\d*[/?])[^\s@]{1,256}))@"
 _PASSWORD = re.compile(f"://{URL_PASSWORD}")
 _QUERY = re.compile(r"\?[\w.%-]+=[^\s'\"<>]*")
 _SECRET = re.compile(r"(?i)([?&][\w.%-]{0,40}?(?:sig|token|key|secret|credential|pass|auth)[\w.%-]{0,40}=)[^&]*")
+MOST_TEXT = 2000  # characters of an exception's text, which may hold a whole batch
+
+
+def shortened(text: str, most: int = MOST_TEXT) -> str:
+    """Without its middle, as a traceback ends with what matters most."""
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]} [... {len(text) - most:,} characters left out ...] {text[-most // 2 :]}"
 
 
 def redact(text: str, *, whole_queries: bool = False) -> str:

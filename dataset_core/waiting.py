@@ -6,6 +6,8 @@ import time
 from dataset_core.errors import DeadlineError
 
 FIRST_LOG_SECONDS = 5.0
+BRIEF_SECONDS = 2.0  # a wait for what one can do without: a goodbye, a figure, or the end of a killed process
+FIRST_PAUSE_SECONDS = 0.05  # before a failed call is made again; later pauses are longer
 
 _log = logging.getLogger("dataset_service")
 

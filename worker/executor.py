@@ -30,7 +30,6 @@ from worker.store import STREAM_END_BYTES
 #: Such a block travels with its report, which costs less than asking for a place in the store.
 SMALL_BLOCK_BYTES = 128 * 1024
 REST_SECONDS = 2.0  # with no block for this long, it gives back the memory that it kept for the next
-WEIGH_SECONDS = 0.01  # it looks at its size no more often
 
 
 class Job(NamedTuple):
@@ -131,7 +130,7 @@ def serve(link: int, store: memoryview, loader: Loader) -> None:
         offset: int = worker.recv()
         return store[offset : offset + size]
 
-    executor, sizes, weighed = Executor(reserve, store), growth.Growth(), 0.0
+    executor, sizes = Executor(reserve, store), growth.Growth()
     try:
         while True:
             small = bytearray()
@@ -139,9 +138,7 @@ def serve(link: int, store: memoryview, loader: Loader) -> None:
                 growth.give_back()
             report = executor.run(Job(*worker.recv()), loader)
             sys.stdout.flush()  # what a function printed would be lost when the process is killed
-            spent = not executor.ready
-            if time.monotonic() - weighed > WEIGH_SECONDS:
-                spent, weighed = spent or sizes.is_endless(growth.own_bytes()), time.monotonic()
+            spent = not executor.ready or sizes.is_endless(growth.own_bytes())
             worker.send((report.SerializeToString(), small, spent))
     except (EOFError, OSError):
         pass

@@ -15,9 +15,9 @@ from typing import Any
 
 from dataset_core import processes
 from dataset_core.transfer.frames import hang_up
+from dataset_core.waiting import BRIEF_SECONDS
 
 LENGTH, NUMBER = struct.Struct("I"), struct.Struct("d")
-END_SECONDS = 2.0  # that a killed process may take to go
 #: A template with libraries outlasts its last job by this many times the CPU time that importing them took.
 KEPT_FOR = 200
 
@@ -144,7 +144,7 @@ class Root(Template):
         hang_up(self.link)
         if self.cost is not None:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(END_SECONDS)
+                self.process.wait(BRIEF_SECONDS)
         processes.end(self.process)
         self.link.close()
         shutil.rmtree(self.folder, ignore_errors=True)

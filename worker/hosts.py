@@ -7,9 +7,10 @@ from typing import NamedTuple, Protocol
 
 from dataset_core.plan.parcel import Parcel
 from dataset_core.protos import service_pb2 as pb
+from dataset_core.waiting import BRIEF_SECONDS
 from worker import memory
 from worker.executor import Executor, Job
-from worker.forks import END_SECONDS, Child, Forked, Templates, scratch_folder
+from worker.forks import Child, Forked, Templates, scratch_folder
 from worker.loading import GuestLoader
 from worker.store import Store, Stored
 
@@ -101,8 +102,8 @@ class ProcessHost:
             return pb.Report.FromString(report)
         except (EOFError, OSError):
             self._child.kill()
-            own = self._child.fate(END_SECONDS)
-            how = own or self._template.child.fate(END_SECONDS * (own is not None)) or "was lost"
+            own = self._child.fate(BRIEF_SECONDS)
+            how = own or self._template.child.fate(BRIEF_SECONDS * (own is not None)) or "was lost"
             raise Crash(f"it {how}", innocent=idle or self._template.abandoned, lingering=own is None) from None
 
     def interrupt(self) -> None:

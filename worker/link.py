@@ -12,10 +12,9 @@ from dataset_core.errors import ConflictError, DataServiceError, UnavailableErro
 from dataset_core.net import rpc
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.protos.service_pb2_grpc import DispatcherStub
+from dataset_core.waiting import BRIEF_SECONDS
 
 HEARTBEAT_SECONDS = 0.5
-GOODBYE_SECONDS = 1.0
-QUIET_SECONDS = 2.0  # a loss is not logged sooner, as the worker may be about to end along with its dispatcher
 
 _log = logging.getLogger("dataset_service.worker")
 _Loss = tuple[DataServiceError, float] | None  # why and when, until it is logged
@@ -64,7 +63,7 @@ class Link:
             self._leaving = True
             self.drain()
         if self._thread and self.error is None:
-            self._thread.join(GOODBYE_SECONDS)
+            self._thread.join(BRIEF_SECONDS)
 
     def close(self) -> None:
         with self._changed:
@@ -116,8 +115,9 @@ class Link:
                 return
             if self._closed or self._leaving:
                 return
+            # It is not logged at once, as the worker may be about to end along with its dispatcher.
             first = self.registered.is_set() and self.error is None
-            lost = (error, time.monotonic()) if first else _log_loss(lost, QUIET_SECONDS)
+            lost = (error, time.monotonic()) if first else _log_loss(lost, BRIEF_SECONDS)
             self.error = error
             with self._changed:
                 self._stream += 1

@@ -16,9 +16,10 @@ from dataclasses import dataclass, field
 from dataset_core.errors import DataServiceError, UnavailableError, to_failure
 from dataset_core.processes import shortage
 from dataset_core.protos import service_pb2 as pb
+from dataset_core.waiting import BRIEF_SECONDS
 from worker import cache_files, resources
 from worker.executor import Job
-from worker.forks import END_SECONDS, Templates
+from worker.forks import Templates
 from worker.hosts import Crash, Host, Hosts, ProcessHosts, ThreadHosts
 from worker.inputs import Access
 from worker.store import Store, Stored
@@ -131,7 +132,7 @@ class Pool:
             if self._templates:
                 self._templates.close()
         for thread in self._threads:
-            thread.join(END_SECONDS)  # only a function stuck in this very process outlasts it
+            thread.join(BRIEF_SECONDS)  # only a function stuck in this very process outlasts it
 
     def _learn(self, record: pb.Dataset) -> None:
         """It comes again when it has been described."""

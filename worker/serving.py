@@ -21,8 +21,6 @@ from dataset_core.protos import service_pb2 as pb
 from dataset_core.transfer import frames
 from worker.store import Store, Stored
 
-GREETING_SECONDS = 5.0
-SEND_SECONDS = 60.0
 GRPC_FRAME_BYTES = 2 * limits.MIB
 
 _log = logging.getLogger("dataset_service.worker")
@@ -122,7 +120,7 @@ class SocketServer:
                 if len(self._open) >= limits.DATA_CONNECTIONS:
                     connection.close()
                     continue
-                connection.settimeout(GREETING_SECONDS)
+                connection.settimeout(frames.SILENCE_SECONDS)
                 if self._tls:
                     connection = self._tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
             except OSError:
@@ -170,7 +168,7 @@ class TcpServer(SocketServer):
             request = frames.receive(connection, pb.FetchRequest, limits.FETCH_REQUEST_BYTES)
             if request.receipts_of:
                 return self._witness(connection, request.receipts_of)
-            connection.settimeout(SEND_SECONDS)  # a frozen client must not pin blocks for ever
+            connection.settimeout(frames.FETCH_SECONDS)  # a frozen client must not pin blocks for ever
             with encode(self._store, request) as (header, parts):
                 frames.send(connection, header)
                 for part in parts:

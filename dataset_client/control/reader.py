@@ -71,6 +71,7 @@ class Reader:
         self.lease = reading.first_lease()
         self.contiguous = True  # whether it has had every row so far
         self.computed = 0  # grows as the workers make progress
+        self.linger = 0.0  # how long a demand that is not urgent may wait
         self.error: DataServiceError | None = None
         self.closed = self.close_confirmed = self.told_all = False
         self.early = self.prompt = False  # whether its epoch is yet to start; whether that came straight after another
@@ -122,6 +123,7 @@ class Reader:
 
     def hear(self, update: pb.ReaderUpdate) -> None:
         self.computed += update.progress + len(update.deliveries)
+        self.linger = update.linger_seconds if update.deliveries else self.linger
         for told in update.deliveries:
             if told.turn == self._turn:
                 self._told.append(Chunk(told, self.reading))

@@ -15,11 +15,10 @@ from dataset_client.control.reader import Reader, workers_after
 from dataset_client.control.reading import Reading
 from dataset_core.errors import DataServiceError, NotFoundError, UnavailableError
 from dataset_core.net import rpc
-from dataset_core.order.cutting import BLOCK_SECONDS
+from dataset_core.net.addresses import member_name
 from dataset_core.protos import service_pb2 as pb
-from dataset_core.waiting import Wait
+from dataset_core.waiting import BRIEF_SECONDS, Wait
 
-GOODBYE_SECONDS = 2.0
 REPORT_SECONDS = 1.0  # a quiet reader repeats its demand this often, for the figures that ride on it
 PROMPT_SECONDS = 5.0  # between two epochs of a trainer that goes straight on
 
@@ -62,7 +61,7 @@ class Session:
 
     def member(self, reader: Reader) -> str:
         """Its name in a shared job."""
-        return f"{self._opening.client}/{reader.number}"
+        return member_name(self._opening.client, reader.number)
 
     def await_state(self, ready: Callable[[], object], wait: Wait, cause: Callable[[], str]) -> None:
         with self.lock:
@@ -105,13 +104,13 @@ class Session:
             self.changed(reader)
             self._heard.notify_all()
             if reader.lease and not self._closing:
-                self._heard.wait_for(lambda: reader.close_confirmed or self._error, GOODBYE_SECONDS)
+                self._heard.wait_for(lambda: reader.close_confirmed or self._error, BRIEF_SECONDS)
             del self._readers[reader.number]
 
     def changed(self, reader: Reader, *, urgent: bool = True) -> None:
         """Each message costs the dispatcher a round, so one that can wait takes the next few with it."""
         self._dirty[reader] = None
-        if (due := time.monotonic() + (0 if urgent else BLOCK_SECONDS / 2)) < self._due:
+        if (due := time.monotonic() + (0 if urgent else reader.linger)) < self._due:
             self._due = due
             self._to_send.notify_all()
 
@@ -131,9 +130,9 @@ class Session:
             self._heard.notify_all()
         # The garbage collector may call this on any thread.
         if threading.current_thread() is not self._thread:
-            self._thread.join(0 if self.outage else GOODBYE_SECONDS)
+            self._thread.join(0 if self.outage else BRIEF_SECONDS)
             self._connection.close()
-            self._thread.join(GOODBYE_SECONDS)
+            self._thread.join(BRIEF_SECONDS)
 
     def _new_reader(self, reading: Reading) -> Reader:
         reader = Reader(next(self._numbers), reading, self)

@@ -14,8 +14,7 @@ from dataset_core.compute.batches import BatchMaker
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.transfer.routes import Routes
 from dataset_core.transfer.transports import Transport
-
-RETRY_SECONDS = 0.05
+from dataset_core.waiting import FIRST_PAUSE_SECONDS
 
 _log = logging.getLogger("dataset_service")
 
@@ -40,7 +39,7 @@ class Fetcher:
         self._at_once = at_once  # requests for one chunk
         self._busy: set[Transport] = set()
         self._stopped = threading.Event()
-        self._pause = RETRY_SECONDS
+        self._pause = FIRST_PAUSE_SECONDS
         self.trouble: str | None = None
 
     def interrupt(self) -> None:
@@ -67,7 +66,7 @@ class Fetcher:
             self._stopped.wait(self._pause)
             self._pause = min(2 * self._pause, 1)
         elif rows is not None:
-            self.trouble, self._pause = None, RETRY_SECONDS
+            self.trouble, self._pause = None, FIRST_PAUSE_SECONDS
         with self._session.lock:
             self._reader.lost(chunk) if rows is None else self._reader.fetched(chunk)
         return rows

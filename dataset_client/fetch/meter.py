@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator
 
 from dataset_client.control.reader import Chunk
 from dataset_client.control.reading import Reading
+from dataset_client.control.session import REPORT_SECONDS
 from dataset_core.errors import DataServiceError, to_failure
 from dataset_core.order import positions
 from dataset_core.protos import service_pb2 as pb
-
-INPUTS_SECONDS = 1.0  # between two counts of the named inputs, each of which walks a cursor
 
 
 class Meter:
@@ -61,7 +60,8 @@ class Meter:
             steps = steps if chunk is latest else 0
             unused = 1 - steps / latest.steps if latest else 0
             position = latest.told.row + steps * self._step_rows if latest else 0
-            if latest and (now > self._counted + INPUTS_SECONDS or self._counted < now == self._stopped):
+            # Counting the named inputs walks a cursor, so not every report does it.
+            if latest and (now > self._counted + REPORT_SECONDS or self._counted < now == self._stopped):
                 found = positions.inputs_of(self._reading.stream, self._epoch, lambda: latest.state_after(steps))
                 self._inputs, self._counted = {name: pb.InputStats(**each) for name, each in found.items()}, now
             return pb.ReaderStats(

@@ -25,7 +25,6 @@ from dataset_core.transfer.routes import Routes
 from dataset_core.waiting import Wait
 
 BUDGET_BYTES = 256 * MIB
-FEWEST_AHEAD = 3
 MOST_AHEAD = 32
 THREADS = 2
 REMOTE_THREADS = 4
@@ -87,7 +86,7 @@ class Prefetcher:
         self._guard, self._planning = threading.RLock(), threading.Lock()
         self._changed = threading.Condition(self._guard)
         self._slots: deque[_Slot] = deque()
-        self._ahead = cap or FEWEST_AHEAD
+        self._ahead = cap or THREADS + 1
         self._holding = False  # whether the trainer is part of the way through a chunk
         self._closed = False
         self._threads: list[threading.Thread] = []

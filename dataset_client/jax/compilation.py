@@ -17,8 +17,9 @@ from dataset_client.jax.compilation_result import (
     MemoryUse,
     compiler_status,
 )
-from dataset_client.jax.hosts import MAX_MESSAGE_CHARS, HostGroup, require_equal
+from dataset_client.jax.hosts import HostGroup, require_equal
 from dataset_client.jax.specs import BatchSharding, ElementSpec, HasElementSpec, batch_spec
+from dataset_core.errors import shortened
 
 _STEP = "compile_step"
 
@@ -175,7 +176,7 @@ def _agree(hosts: HostGroup, attempt: _Attempt) -> CompilationResult:
         {
             "index": hosts.index,
             "status": own.status,
-            "message": own.error_message[:MAX_MESSAGE_CHARS],
+            "message": shortened(own.error_message),
             "digest": _digest(attempt.signature),
         },
     )

@@ -14,10 +14,10 @@ from dataset_client.jax.arguments import check_int
 from dataset_client.jax.errors import HostFailedError, HostMismatchError
 from dataset_client.launch.rendezvous import gather
 from dataset_core import checks
+from dataset_core.errors import shortened
 from dataset_core.net.security import TLS
 
 # Keeps a payload small however long a compiler's message is.
-MAX_MESSAGE_CHARS = 4000
 
 
 def runtime_address() -> str | None:
@@ -64,7 +64,7 @@ class HostGroup:
 
         If any host sent a failure, it raises its own `error` and all others raise `HostFailedError`.
         """
-        failure = None if error is None else f"{type(error).__name__}: {error}"[:MAX_MESSAGE_CHARS]
+        failure = None if error is None else shortened(f"{type(error).__name__}: {error}")
         payloads = [json.dumps([self.label, value, failure]).encode()]
         try:
             if self.size > 1:

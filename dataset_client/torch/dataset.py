@@ -12,7 +12,7 @@ import torch.utils.data
 
 from dataset_client.dataset import DataServiceDataset
 from dataset_client.feeds.feed import PREFETCH, Feed, FeedIterator, Source, check_source, open_dataset
-from dataset_client.torch.moving import link_to, mover
+from dataset_client.torch.moving import mover, path_to
 from dataset_client.torch.ranks import program_name, rank_and_size
 from dataset_client.torch.tensors import prepared, with_tensors
 from dataset_client.wrappers import refuse_other_loaders
@@ -156,7 +156,7 @@ class IterableDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
     def _connect(self) -> Feed[dict[str, Any]]:
         if self._closed:
             raise DataServiceError("the dataset was closed")
-        link = link_to(self._device, self._pin_memory)
+        path = path_to(self._device, self._pin_memory)
         index, count = self._opened_as = self._consumer or rank_and_size()
         dataset = open_dataset(self._source, index, count, program_name(), **self._options)
         if count > 1 and dataset.num_consumers is None:
@@ -166,8 +166,8 @@ class IterableDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
                 dataset,
                 count,
             )
-        convert = prepared if link else lambda batch: with_tensors(prepared(batch))
-        move = mover(link) if link else None
+        convert = prepared if path else lambda batch: with_tensors(prepared(batch))
+        move = mover(path) if path else None
         feed = Feed(dataset, convert, self._prefetch, owned=dataset is not self._source, move=move)
         if self._confirming:
             feed.require_confirmation()

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dataset_client.torch.tensors import Prepared, arrays_in, as_tensor, with_tensors
+from dataset_client.torch.tensors import HostBatch, arrays_in, as_tensor, with_tensors
 
 ALIGNMENT = 64  # bytes; compiled kernels want their inputs aligned
 
 _log = logging.getLogger("dataset_service")
 
 
-class Link:
+class DevicePath:
     """A way to a device without streams, or to page-locked memory if there is no device."""
 
     def __init__(self, device: torch.device | None, pin_for: int | None) -> None:
@@ -43,7 +43,7 @@ class Link:
         """Makes what was sent last safe to use on the current stream."""
 
 
-class CudaLink(Link):
+class CudaPath(DevicePath):
     """Copies on a stream of its own, from a few buffers that are page-locked once."""
 
     def __init__(self, device: torch.device) -> None:
@@ -78,16 +78,16 @@ class CudaLink(Link):
             self._user = stream
 
 
-def link_to(device: torch.device | None, pin_memory: bool) -> Link | None:
+def path_to(device: torch.device | None, pin_memory: bool) -> DevicePath | None:
     """None if tensors stay where they are. A device without an index is the calling thread's current one."""
     device = None if device is None or device.type == "cpu" else torch.empty(0, device=device).device
     if device and device.type == "cuda":
-        return CudaLink(device)
+        return CudaPath(device)
     if pin_memory and torch.accelerator.is_available():
-        return Link(device, device.index if device else torch.accelerator.current_device_index())
+        return DevicePath(device, device.index if device else torch.accelerator.current_device_index())
     if pin_memory:
         _log.warning("pin_memory=True has no effect, as PyTorch finds no accelerator")
-    return Link(device, None) if device else None
+    return DevicePath(device, None) if device else None
 
 
 class Packing:
@@ -119,21 +119,21 @@ class Packing:
             yield span.new_empty(0).set_(span.untyped_storage(), first, array.shape)  # type: ignore[call-overload]
 
 
-def mover(link: Link) -> Callable[[Sequence[Prepared]], Iterator[Prepared]]:
+def mover(path: DevicePath) -> Callable[[Sequence[HostBatch]], Iterator[HostBatch]]:
     """The function may be called on any thread. What it returns is iterated on the trainer's."""
 
-    def stage(batches: Sequence[Prepared]) -> Iterator[Prepared]:
-        packing, buffer = Packing([array for batch in batches for array in arrays_in(batch)]), link.spare()
+    def stage(batches: Sequence[HostBatch]) -> Iterator[HostBatch]:
+        packing, buffer = Packing([array for batch in batches for array in arrays_in(batch)]), path.spare()
         if buffer is not None and len(buffer) >= packing.size:
             packing.fill(buffer)
         return deliver(batches, packing, buffer)
 
-    def deliver(batches: Sequence[Prepared], packing: Packing, buffer: torch.Tensor | None) -> Iterator[Prepared]:
+    def deliver(batches: Sequence[HostBatch], packing: Packing, buffer: torch.Tensor | None) -> Iterator[HostBatch]:
         if buffer is None or len(buffer) < packing.size:
-            packing.fill(buffer := link.allocate(packing.size))
-        tensors = packing.cut(link.send(buffer, list(packing.spans.values())))
+            packing.fill(buffer := path.allocate(packing.size))
+        tensors = packing.cut(path.send(buffer, list(packing.spans.values())))
         for batch in batches:
-            link.hand_over()
+            path.hand_over()
             yield with_tensors(batch, lambda _: next(tensors))
 
     return stage

@@ -11,7 +11,7 @@ from dataset_client.feeds.columns import as_ticks, end_to_end
 from dataset_core.arrays.types import is_bfloat16
 
 #: A batch in which every array can become a tensor.
-Prepared = dict[str, Any]
+HostBatch = dict[str, Any]
 
 
 class _Ragged(NamedTuple):
@@ -21,7 +21,7 @@ class _Ragged(NamedTuple):
     shapes: NDArray[np.int64]
 
 
-def prepared(batch: dict[str, Any], prefix: str = "") -> Prepared:
+def prepared(batch: dict[str, Any], prefix: str = "") -> HostBatch:
     return {name: _column(value, prefix + name) for name, value in batch.items()}
 
 
@@ -45,7 +45,7 @@ def as_tensor(array: NDArray[Any]) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def arrays_in(batch: Prepared) -> Iterator[NDArray[Any]]:
+def arrays_in(batch: HostBatch) -> Iterator[NDArray[Any]]:
     """In the order in which `with_tensors` asks for them."""
     for value in batch.values():
         if isinstance(value, dict):
@@ -54,7 +54,7 @@ def arrays_in(batch: Prepared) -> Iterator[NDArray[Any]]:
             yield value.values if isinstance(value, _Ragged) else value
 
 
-def with_tensors(batch: Prepared, tensor_of: Callable[[NDArray[Any]], torch.Tensor] = as_tensor) -> dict[str, Any]:
+def with_tensors(batch: HostBatch, tensor_of: Callable[[NDArray[Any]], torch.Tensor] = as_tensor) -> dict[str, Any]:
     def column(value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return tensor_of(value)

@@ -42,7 +42,7 @@ class Bundle(Split):
 def bundle_size(listing: Listing, fewest: int = FEWEST_BUNDLES) -> int:
     """How many splits to read as one; 0 if it is not worth it."""
     size = min(len(listing.splits) // fewest, BUNDLE_BYTES // max(1, listing.reader_bytes))
-    return size if size >= 4 else 0
+    return size if size > 1 else 0
 
 
 def bundled(splits: Sequence[Split]) -> Split:

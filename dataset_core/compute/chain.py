@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from dataset_core.arrays import picks, surprises
-from dataset_core.errors import DataServiceError, SchemaError
+from dataset_core.errors import DataServiceError, SchemaError, shortened
 from dataset_core.seeds import derive, seeded_globals
-from dataset_core.stages.base import MOST_TRACEBACK, BlockRun, Stage, StageRun, shortened
+from dataset_core.stages.base import MOST_TRACEBACK, BlockRun, Stage, StageRun
 from dataset_core.stages.held import HELD, Held
 from dataset_core.stages.results import joined
 

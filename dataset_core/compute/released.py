@@ -196,7 +196,7 @@ def describe(plan: Plan, listings: Sequence[Listing], description: pb.Descriptio
         scattered = (
             shuffles and node.indexed and all(isinstance(s, Shuffle) or (s.row_wise and s.never_adds) for s in before)
         )
-        counted = lowering.sources[node.count or 0].counted
+        counted, bundle = lowering.sources[node.count or 0].counted, bundle_size(listings[node.count or 0])
         in_place = all(
             isinstance(stage, Shuffle) or (stage.keeps_count and not isinstance(stage, Bucket)) for stage in stages
         )
@@ -207,7 +207,7 @@ def describe(plan: Plan, listings: Sequence[Listing], description: pb.Descriptio
             row_bytes=row_bytes,
             labels=(lowering.sources[node.count or 0].name, *(stage.label for stage in stages), "store"),
             keeps_count=counted and in_place and not plan.skip_budget,
-            sizes=Sizes(bundle=bundle_size(listings[node.count or 0]) if counted else 0),
+            sizes=Sizes(bundle=bundle if counted and bundle >= 4 else 0),
         )
 
     if found := _lowered(plan):

@@ -21,7 +21,7 @@ from dataset_core.errors import SchemaError, SourceError
 from dataset_core.order.blocks import handy_rows
 from dataset_core.order.cutting import BLOCK_SECONDS, OVERRUN
 from dataset_core.seeds import derive
-from dataset_core.sources.base import IndexedSource, Source, Split
+from dataset_core.sources.base import PATIENCE_ROWS, IndexedSource, Source, Split
 from dataset_core.stages.base import BlockRun, Stage
 from dataset_core.stages.builtin import Shuffle
 from dataset_core.stages.functions import MapBatches
@@ -29,7 +29,6 @@ from dataset_core.stages.packing import Pack
 
 PLACES = 4
 ROWS = 4  # from each place
-PATIENCE_ROWS = 20_000  # read before settling for few results, or for a column of nothing but None
 
 Sample = tuple[pa.RecordBatch, str]  # and its file
 Place = tuple[Split, int, int]  # the first row that the scan reads of it, and how many

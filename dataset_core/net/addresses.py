@@ -41,3 +41,8 @@ def check_port(port: int) -> int:
     if checks.integer("port", port) > 65535:
         raise ValueError(f"port must be at most 65535, got {port}")
     return port
+
+
+def member_name(client: str, reader: int) -> str:
+    """What one iterator of a client is known by in a shared job."""
+    return f"{client}/{reader}"

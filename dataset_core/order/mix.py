@@ -19,9 +19,6 @@ from dataset_core.order.cursor import Context, Cursor, Need, Planner, Sink
 from dataset_core.order.eras import restored
 from dataset_core.order.outline import Node, Phases
 
-# A longer stretch that nobody reads is worked out without listing its rows.
-_LISTED_ROWS = 1024
-
 
 def _rows_before(time: float, weight: float) -> int:
     rows = max(0, math.ceil(time * weight - 0.5))
@@ -70,7 +67,7 @@ class Mix(Cursor):
             step = int(min(count - moved, self._phase_ends - self._row))
             if self._until_first:
                 step = self._before_an_end(live, step, sink)
-            if not (sink and sink.listed) and step > _LISTED_ROWS + 4 * len(live):
+            if not (sink and sink.listed) and step > 4 * len(live):  # its rows need not be listed
                 step = sum(self._draw(i, rows, sink) for i, rows in self._leap(live, step).items())
             else:
                 step = self._merge(live, step, sink)

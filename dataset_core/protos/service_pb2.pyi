@@ -983,11 +983,14 @@ class ReaderUpdate(google.protobuf.message.Message):
     CLOSED_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
     RECALL_FIELD_NUMBER: builtins.int
+    LINGER_SECONDS_FIELD_NUMBER: builtins.int
     closed: builtins.bool
     progress: builtins.bool
     """blocks are being computed for it"""
     recall: builtins.int
     """another consumer has nothing left, and asks it to release its leases up to this one"""
+    linger_seconds: builtins.float
+    """with deliveries: how long word of a fetch may wait, while more are in hand"""
     @property
     def deliveries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Delivery]: ...
     @property
@@ -1000,9 +1003,10 @@ class ReaderUpdate(google.protobuf.message.Message):
         closed: builtins.bool = ...,
         progress: builtins.bool = ...,
         recall: builtins.int = ...,
+        linger_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["closed", b"closed", "deliveries", b"deliveries", "failure", b"failure", "progress", b"progress", "recall", b"recall"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["closed", b"closed", "deliveries", b"deliveries", "failure", b"failure", "linger_seconds", b"linger_seconds", "progress", b"progress", "recall", b"recall"]) -> None: ...
 
 global___ReaderUpdate = ReaderUpdate
 

@@ -7,16 +7,13 @@ import pyarrow as pa
 
 from dataset_core.arrays.types import plain_schema
 from dataset_core.errors import SchemaError, SourceError
-from dataset_core.limits import MIB
 from dataset_core.seeds import derive
 from dataset_core.snapshots import formats
 from dataset_core.snapshots.folder import MANIFEST, Folder, Manifest, Part
-from dataset_core.sources import files
+from dataset_core.sources import files, probes
 from dataset_core.sources.base import Listing, Source, Split
 from dataset_core.sources.files import File
 from dataset_core.sources.stores import handles
-
-PROBED_BYTES = 2 * MIB  # the files' names already tell what they were made from
 
 
 def _whole_files(folder: Folder, parts: list[Part]) -> list[File]:
@@ -55,7 +52,7 @@ class SnapshotSource(Source):
             ],
             f"{derive([tuple(part) for part in parts], self.columns):016x}",
             reader_bytes=2 * max(part.size for part in parts),
-            contents=folder.paths.contents(found, PROBED_BYTES),
+            contents=folder.paths.contents(found, probes.FEWER_BYTES),
         )
 
     def read(self, split: Split, schema: pa.Schema, batch_rows: int) -> Iterator[pa.RecordBatch]:

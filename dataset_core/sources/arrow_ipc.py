@@ -11,14 +11,12 @@ import pyarrow as pa
 
 from dataset_core.arrays.types import plain_schema
 from dataset_core.errors import SourceError
-from dataset_core.limits import MIB
-from dataset_core.sources import files
+from dataset_core.sources import files, streams
 from dataset_core.sources.base import Listing, Source, Split
 from dataset_core.sources.files import File, FileSet
 from dataset_core.sources.schemas import unify, with_index
 from dataset_core.sources.streams import Opened, StreamSource
 
-SPLIT_BYTES = 32 * MIB
 _MAGIC = b"ARROW1\0\0"
 
 
@@ -75,7 +73,7 @@ class MappedArrowSource(Source):
             schema = reader.schema
         with self._open(file, [0]) as reader:  # in a compressed file, other columns would be expanded too
             counts = list(map(len, _batches(reader, 0, None)))
-        step = max(1, round(len(counts) * SPLIT_BYTES / file.size))
+        step = max(1, round(len(counts) * streams.RANGE_BYTES / file.size))
         starts = [0, *itertools.accumulate(counts)]
         groups = (range(start, min(start + step, len(counts))) for start in range(0, len(counts), step))
         splits = (

@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 from dataset_core.sources.stores.base import File
 
+PATIENCE_ROWS = 20_000  # read before settling for few results, or for a column of nothing but None
+CHECKED_ROWS = 4096  # at a time, where a file is only read to count or check its rows
+
 
 @dataclass(frozen=True)
 class Split:
@@ -40,7 +43,7 @@ class Listing:
     schema: pa.Schema
     splits: Sequence[Split]
     fingerprint: str  # changes when the rows do; checkpoints and shared jobs compare it
-    reader_bytes: int = 1 << 20  # the memory that an open split holds
+    reader_bytes: int = 4 << 20  # the memory that an open split holds; splits are bundled only if it is small
     contents: str = ""  # a digest of bytes from all over the files, to compare as well as `fingerprint`
     # A source that gives these can be resumed after files were added.
     files: Sequence[File] = ()  # in the order of their rows

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from dataset_core.arrays.types import plain_schema
 from dataset_core.errors import SourceError
 from dataset_core.limits import MIB
-from dataset_core.sources import files, hive, int96
+from dataset_core.sources import files, hive, int96, probes
 from dataset_core.sources.base import Listing, Source, Split
 from dataset_core.sources.files import File
 from dataset_core.sources.schemas import unify
@@ -22,8 +22,6 @@ from dataset_core.sources.stores import handles
 
 if TYPE_CHECKING:
     from dataset_core.sources.predicates import Predicate
-
-PROBED_BYTES = 2 * MIB  # the footers already tell most rewrites apart
 
 
 class _Footer(NamedTuple):
@@ -96,7 +94,7 @@ class ParquetSource(Source):
             files.fingerprint(names, [summary.version for summary in summaries]),
             # A reader holds a page, a dictionary and a read buffer for each column.
             reader_bytes=min(2 * largest, len(schema) * 2 * MIB),
-            contents=self.paths.contents(kept, PROBED_BYTES),
+            contents=self.paths.contents(kept, probes.FEWER_BYTES),
             files=kept,
             stamps=[summary.version for summary in summaries],
         )

@@ -10,6 +10,7 @@ T = TypeVar("T")
 SAMPLED_FILES = 32
 PROBED_FILES = 512  # and about as many reads, each of which is a request to a remote store
 PROBED_BYTES = 16 * MIB
+FEWER_BYTES = 2 * MIB  # where footers or names tell most rewrites apart already
 _MOST_PIECES = 64
 _END_BYTES = 4096
 

@@ -18,7 +18,7 @@ from dataset_core.arrays.to_numpy import as_dicts
 from dataset_core.arrays.types import PickledType, is_settled
 from dataset_core.errors import SchemaError, SourceError
 from dataset_core.seeds import Owned, borrowed_globals, derive
-from dataset_core.sources.base import IndexedSource, Listing, Source, Split
+from dataset_core.sources.base import PATIENCE_ROWS, IndexedSource, Listing, Source, Split
 from dataset_core.sources.memory import RangeSource
 from dataset_core.stages.base import BlockRun, Stage, reaches_row_function
 from dataset_core.stages.builtin import HashFilter
@@ -28,7 +28,6 @@ from dataset_core.stages.own_generators import survey
 from dataset_core.stages.results import Misfit, Results
 
 GROUP_ROWS = 64  # fixed, so that a generator's random draws do not depend on the size of blocks
-PATIENCE_ROWS = 20_000
 
 
 # Snapshots hold a digest of `get_item` and `as_row` as they are. An edit to either would make saves start again.

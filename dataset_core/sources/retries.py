@@ -8,12 +8,12 @@ import pyarrow as pa
 import tenacity
 
 from dataset_core.errors import SourceError
+from dataset_core.waiting import FIRST_PAUSE_SECONDS
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 
 ATTEMPTS = 6  # after the first
-FIRST_PAUSE_SECONDS = 0.05
 DEADLINE_SECONDS = 15  # from the first failure; no attempt starts later
 
 

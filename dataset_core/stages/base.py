@@ -15,18 +15,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dataset_core.arrays import picks
-from dataset_core.errors import DataServiceError, SchemaError, UserFunctionError
+from dataset_core.errors import DataServiceError, SchemaError, UserFunctionError, shortened
 from dataset_core.seeds import scramble
 from dataset_core.stages.held import Held
 
-MOST_TEXT = 2000  # characters of an exception's text, which may hold a whole batch
 MOST_TRACEBACK = 8000
-
-
-def shortened(text: str, most: int = MOST_TEXT) -> str:
-    if len(text) <= most:
-        return text
-    return f"{text[: most // 2]} [... {len(text) - most:,} characters left out ...] {text[-most // 2 :]}"
 
 
 @dataclass

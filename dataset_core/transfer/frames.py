@@ -14,6 +14,8 @@ from dataset_core.protos import service_pb2 as pb
 M = TypeVar("M", bound=Message)
 
 PROTOCOLS = ("shm", "tcp", "grpc")  # fastest first
+SILENCE_SECONDS = 5.0  # that either end waits for a connection or an answer
+FETCH_SECONDS = 60.0  # for a whole reply
 RECEIPT = struct.Struct("<qq")
 COMPRESSIONS = ("lz4", "zstd")
 WORKER_SERVICE = pb.DESCRIPTOR.services_by_name["Worker"].full_name

@@ -11,10 +11,10 @@ from collections.abc import Iterable, Sequence
 
 from dataset_core.net import addresses
 from dataset_core.protos import service_pb2 as pb
+from dataset_core.transfer.frames import SILENCE_SECONDS
 
 FIRST_SECONDS = 0.1  # for the wanted worker alone
 PATIENCE_SECONDS = 1.2  # outlasts the loss of a first packet
-AGAIN_SECONDS = 5.0
 MOST_WORKERS = 64  # in one survey
 
 
@@ -69,7 +69,7 @@ class Reach:
                 answered = survey.any_answers(FIRST_SECONDS) or self._ask(survey, workers, PATIENCE_SECONDS)
             elif self._survey.any_answers(0):
                 answered = True
-            elif (joined := {w.id for w in workers} - self._surveyed) or self._survey.age > AGAIN_SECONDS:
+            elif (joined := {w.id for w in workers} - self._surveyed) or self._survey.age > SILENCE_SECONDS:
                 self._survey.close()
                 self._survey = _Survey()
                 answered = self._ask(self._survey, workers, FIRST_SECONDS if joined else 0)

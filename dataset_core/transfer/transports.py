@@ -23,9 +23,6 @@ from dataset_core.transfer import frames
 
 Wanted = Sequence[tuple[int, Rows]]  # tickets, and rows of their blocks
 
-SILENCE_SECONDS = 5.0
-GRPC_SECONDS = 60.0
-
 
 class Transport(abc.ABC):
     """One connection, used by one thread at a time. Sending apart from receiving lets workers overlap."""
@@ -85,7 +82,7 @@ class ShmTransport(_SocketTransport):
 
     def __init__(self, name: str, token: str, maps: list[mmap.mmap]) -> None:
         with socket.socket(socket.AF_UNIX) as connection:
-            connection.settimeout(SILENCE_SECONDS)
+            connection.settimeout(frames.SILENCE_SECONDS)
             connection.connect("\0" + name)
             super().__init__(connection, token)
             _, fds, _, _ = socket.recv_fds(connection, 1, 1)
@@ -134,7 +131,7 @@ class TcpTransport(_SocketTransport):
     def __init__(self, address: str, credentials: rpc.Credentials, compression: str) -> None:
         self._compression = compression
         host, port = addresses.split(address)
-        connection = socket.create_connection((host, port), SILENCE_SECONDS)
+        connection = socket.create_connection((host, port), frames.SILENCE_SECONDS)
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if tls := credentials.tls:
@@ -181,7 +178,7 @@ class GrpcTransport(Transport):
     def send(self, wanted: Wanted) -> None:
         request = _request(wanted, self._compression)
         try:
-            self._frames = self._fetch(request, metadata=self._credentials.metadata, timeout=GRPC_SECONDS)
+            self._frames = self._fetch(request, metadata=self._credentials.metadata, timeout=frames.FETCH_SECONDS)
         except ValueError as error:  # interrupted
             raise ConnectionError(str(error)) from None
 

@@ -6,12 +6,13 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from dataset_core import report
+from dataset_core.errors import shortened
 from dataset_core.order.outline import Node
 from dataset_core.protos import service_pb2 as pb
 from dispatcher.datasets import Registered
 from dispatcher.observe import advice, waits
 from dispatcher.observe.advice import Capacity, Measures
-from dispatcher.observe.past import Past, shortened
+from dispatcher.observe.past import Past
 from dispatcher.observe.tallies import LONGER_SECONDS, RECENT_SECONDS, Series, Tally
 from dispatcher.scheduling import placement
 from dispatcher.scheduling.cluster import Worker
@@ -19,7 +20,7 @@ from dispatcher.scheduling.ledger import Entry, Ledger
 from dispatcher.scheduling.tasks import Tenant
 from dispatcher.state.jobs import Job
 from dispatcher.state.machine import State
-from dispatcher.state.witness import Witness
+from dispatcher.state.observer import Observer
 
 SAMPLE_SECONDS = 1.0
 GLANCE_SECONDS = 0.2  # between looks at which executors are busy
@@ -46,11 +47,11 @@ class JobRecord:
     failure: tuple[float, str, str] | None = None  # when, which client and why; until that client gets rows again
 
 
-class Monitor(Witness):
+class Monitor(Observer):
     """Call `client_said` and `worker_said` before the state hears the message, and `tick` after its own."""
 
     def __init__(self, state: State) -> None:
-        self._state, state.witness = state, self
+        self._state, state.observer = state, self
         self._jobs: dict[Job, JobRecord] = {}
         self._starting: dict[Registered, tuple[float, pb.Diagnosis]] = {}  # with when it was first seen
         self._glances: dict[Worker, deque[float]] = {}

@@ -4,18 +4,12 @@ from collections import deque
 from collections.abc import Iterable
 from typing import TypeVar
 
+from dataset_core.errors import shortened
 from dataset_core.protos import service_pb2 as pb
 
 KEPT = 10  # of each kind
-MESSAGE_CHARACTERS = 2000
 
 Ended = TypeVar("Ended", pb.JobStatus, pb.WorkerStatus)
-
-
-def shortened(message: str) -> str:
-    """Without its middle, as a traceback ends with what matters most."""
-    half = MESSAGE_CHARACTERS // 2
-    return message if len(message) <= MESSAGE_CHARACTERS else f"{message[:half]}\n...\n{message[-half:]}"
 
 
 class Problems:

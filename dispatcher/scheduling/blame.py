@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterable
 from dataset_core.errors import ExecutorCrashError, to_failure
 from dataset_core.protos import service_pb2 as pb
 from dispatcher.scheduling.cluster import Attempt, Cluster, Slot, Worker
-from dispatcher.scheduling.tasks import DESCRIBING, Bar, Task
+from dispatcher.scheduling.tasks import DESCRIBING, MOST_TRIES, Bar, Task
 from dispatcher.scheduling.timing import GRACE_SECONDS, STUCK_SECONDS
 
-MOST_CRASHES = 3
 MOST_WORKERS = 8  # that a failing task is tried on
 BAR_SECONDS = 60.0  # after which a worker is tried again, as it may have been mended
 
@@ -30,7 +29,7 @@ def slots_for_retry(task: Task, worker: Worker, now: float) -> list[Slot]:
 
 def is_suspect(task: Task) -> bool:
     """Whether one more lost worker would be the last straw. It then runs alone, so that there is no doubt."""
-    return task.losses > 0 and task.losses + task.crashes + 1 >= MOST_CRASHES
+    return task.losses > 0 and task.losses + task.crashes + 1 >= MOST_TRIES
 
 
 class Blame:
@@ -78,7 +77,7 @@ class Blame:
         """The failure to pass on, or None if the task should be tried again."""
         task.crashes += 1
         task.retry_on = _first(self._others(task, worker, now))
-        if task.crashes < MOST_CRASHES:
+        if task.crashes < MOST_TRIES:
             return None
         return _crash(
             f"an executor died {task.crashes} times on the same work, last on worker {worker.info.address}: {how}"

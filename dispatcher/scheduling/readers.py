@@ -16,8 +16,8 @@ from dataset_core.protos import service_pb2 as pb
 from dispatcher.scheduling.ledger import Entry, Ledger
 from dispatcher.scheduling.walk import Walk
 
-#: For consumers that come late or fall behind, a walk remembers this many ranges beyond its look-ahead.
-REMEMBERED_RANGES = 4096
+#: For consumers that come late or fall behind: so many ranges of a walk, and so many finished epochs of a shared job.
+REMEMBERED = 4096
 
 
 class Stretch(NamedTuple):
@@ -125,7 +125,7 @@ class Readers:
             wanted.update((entry, None) for told in reader.unfetched for entry in told.entries)
         self.ledger.unreachable = frozenset().union(*(reader.unreachable for reader in self.readers))
         self.ledger.hold(wanted, awaited, pinned)
-        self._forget(by_walk, REMEMBERED_RANGES + 2 * breadth)
+        self._forget(by_walk, REMEMBERED + 2 * breadth)
 
     def _walk_of(self, reader: Reader) -> Walk | None:
         """The one that is furthest on, of those that have its next row."""
@@ -177,7 +177,8 @@ class Readers:
     # ---- Telling
 
     def _send(self, reader: Reader, **fields: object) -> pb.Delivery:
-        return reader.mail().deliveries.add(turn=reader.turn, serial=reader.serial, row=reader.row, **fields)
+        (mail := reader.mail()).linger_seconds = self.ledger.timing.linger()
+        return mail.deliveries.add(turn=reader.turn, serial=reader.serial, row=reader.row, **fields)
 
     def _tell(self, reader: Reader, walk: Walk, horizon: int) -> list[Entry]:
         """Tells of as many steps as are ready. Returns the blocks of the next, if it is only they that are not."""

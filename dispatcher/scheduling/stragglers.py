@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from dispatcher.scheduling.blame import is_suspect
 from dispatcher.scheduling.cluster import Attempt, Cluster
 from dispatcher.scheduling.ledger import Entry, Ledger
-from dispatcher.scheduling.tasks import Task
+from dispatcher.scheduling.tasks import MOST_TRIES, Task
 from dispatcher.scheduling.timing import LATE_FACTOR, STUCK_SECONDS, long_seconds
-
-MOST_RERUNS = 2  # beside it, or in its place; after that it is taken to be slow, and left alone
 
 
 def watch(cluster: Cluster, now: float) -> None:
@@ -41,14 +39,14 @@ def late(ledger: Ledger, now: float) -> Iterator[Entry]:
     patience = max(long_seconds(0), LATE_FACTOR * timing.turnaround) if timing.known else STUCK_SECONDS
     for entry in ledger.awaited:
         is_late = entry.attempts and now - entry.attempts[-1].began > patience * 2.0**entry.reruns
-        if is_late and len(entry.attempts) <= MOST_RERUNS and not (entry.has_one_reader or is_suspect(entry)):
+        if is_late and len(entry.attempts) < MOST_TRIES and not (entry.has_one_reader or is_suspect(entry)):
             yield entry
 
 
 def _may_start_over(attempt: Attempt) -> bool:
     """It could not be raced, and someone waits for it or for its executor."""
     task = attempt.subject
-    if task.reruns >= MOST_RERUNS or attempt is not task.attempts[-1] or attempt.alone:
+    if task.reruns + 1 >= MOST_TRIES or attempt is not task.attempts[-1] or attempt.alone:
         return False
     if not isinstance(task, Entry):
         return True

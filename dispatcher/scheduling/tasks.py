@@ -12,6 +12,7 @@ from dispatcher.scheduling.timing import GRACE_SECONDS, LATE_FACTOR
 if TYPE_CHECKING:
     from dispatcher.scheduling.cluster import Attempt, Slot, Worker
 
+MOST_TRIES = 3  # a task that crashes so often has failed; one that is late so often is slow, and is left alone
 DESCRIBING = -1  # in place of a level
 Work = tuple[str, ...]  # the names of what a level does
 

@@ -60,7 +60,7 @@ class Timing:
     def each(self) -> float:
         return self._each or BLOCK_SECONDS
 
-    def linger(self, queued: int) -> float:
-        """How long a report may wait while an executor has this many blocks, without leaving it idle."""
-        work = queued * self._each
+    def linger(self, queued: float = math.inf) -> float:
+        """How long a report may wait. A worker's must not leave an executor idle that has this many blocks."""
+        work = queued * self.each
         return max(0.0, min(self._linger, work - max(2 * self._each, min(BLOCK_SECONDS, work / 2))))

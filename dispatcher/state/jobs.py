@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from google.protobuf import json_format
 
 from dataset_core.errors import ConflictError
+from dataset_core.net.addresses import member_name
 from dataset_core.order.cutting import Cost
 from dataset_core.order.outline import Outline, Share
 from dataset_core.order.stream import Stream
@@ -21,11 +22,8 @@ from dispatcher.scheduling import placement
 from dispatcher.scheduling.cache import Cache
 from dispatcher.scheduling.cluster import Cluster, Worker
 from dispatcher.scheduling.ledger import Entry, Ledger, Policy
-from dispatcher.scheduling.readers import Reader, Readers, Stretch
+from dispatcher.scheduling.readers import REMEMBERED, Reader, Readers, Stretch
 from dispatcher.state.leases import Book
-
-#: A shared job remembers this many finished epochs, for consumers that come to them late.
-REMEMBERED_ITERATIONS = 4096
 
 
 @dataclass(eq=False)
@@ -56,6 +54,9 @@ class Client:
     zone: str
     absent_until: float | None = None
     readings: dict[int, Place] = field(default_factory=dict)
+
+    def member(self, reader: int) -> str:
+        return member_name(self.id, reader)
 
 
 class Job:
@@ -115,7 +116,7 @@ class Job:
             if place.iteration.rounds.setdefault(first, end) != end:
                 raise ConflictError("the dispatcher restarted while consumers disagreed on the number of workers")
         if place.book:
-            before = _progress(place.book, member := f"{client.id}/{demand.reader}")
+            before = _progress(place.book, member := client.member(demand.reader))
             place.book.hear(member, demand.lease)
             if not demand.closed:
                 self._answer_lease(place.book, member)
@@ -127,7 +128,7 @@ class Job:
 
     def hear_receipt(self, client: Client, receipt: pb.Receipt) -> None:
         for number, place in client.readings.items():
-            if place.book and f"{client.id}/{number}" == receipt.member and receipt.member in place.book.members:
+            if place.book and client.member(number) == receipt.member and receipt.member in place.book.members:
                 place.book.members[receipt.member].delivered(receipt.done_serial, receipt.done_row)
                 self._store(place.iteration)
 
@@ -154,7 +155,7 @@ class Job:
     def end_reading(self, client: Client, number: int) -> None:
         if place := client.readings.pop(number, None):
             place.zone.leave(place.reader)
-            self._hand_back(place.iteration, f"{client.id}/{number}".__eq__)
+            self._hand_back(place.iteration, client.member(number).__eq__)
 
     def remove(self, client: Client) -> None:
         for number in list(client.readings):
@@ -268,7 +269,7 @@ class Job:
             share.in_rows_of(outline.root),
             start.origin,
             lambda: self._outbox.to_client(client.id).readers[demand.reader],
-            functools.partial(book.stretch, f"{client.id}/{demand.reader}") if book else lambda _: rest,
+            functools.partial(book.stretch, client.member(demand.reader)) if book else lambda _: rest,
             leases=book is not None,
         )
         iteration.zones[client.zone].join(reader)
@@ -309,7 +310,7 @@ class Job:
         self.active.pop(iteration, None)
         iteration.zones.clear()
         idle = [each for each in self.iterations.values() if each not in self.active]
-        for old in idle[: -REMEMBERED_ITERATIONS if self.name else None]:
+        for old in idle[: -REMEMBERED if self.name else None]:
             del self.iterations[old.name]
             if self.leases:
                 self._outbox.records["iteration", f"{self.uid}/{old.name}"] = None

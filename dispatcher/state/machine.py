@@ -22,7 +22,7 @@ from dispatcher.scheduling.scheduler import Scheduler
 from dispatcher.scheduling.tasks import Task
 from dispatcher.state.gathering import Gatherings
 from dispatcher.state.jobs import Client, Job, Place
-from dispatcher.state.witness import Witness
+from dispatcher.state.observer import Observer
 
 WORKER_TIMEOUT_SECONDS = 8.0
 RECONNECT_SECONDS = 2.0  # a client whose connection broke keeps its place this long
@@ -40,7 +40,7 @@ class State:
     ) -> None:
         self.now = 0.0
         self.outbox = Outbox()
-        self.witness = Witness()
+        self.observer = Observer()
         self.cluster = Cluster(first_ticket, self.outbox)
         self.datasets = Datasets(self.outbox)
         self.gatherings = Gatherings()
@@ -141,7 +141,7 @@ class State:
         if (worker := self.cluster.workers.get(worker_id)) is None:
             return
         _log.info("Worker %s left: %s", worker.info.address, why)
-        self.witness.worker_left(worker, why)
+        self.observer.worker_left(worker, why)
         died &= not worker.draining
         self.cluster.remove(worker)
         for attempt in [attempt for slot in worker.slots for attempt in slot.queue]:
@@ -193,7 +193,7 @@ class State:
     def _settle(self, dataset: Registered, result: pb.Description | pb.Failure) -> None:
         self.datasets.settle(dataset, result, self.now)
         if dataset.record.HasField("failure"):
-            self.witness.dataset_failed(dataset)
+            self.observer.dataset_failed(dataset)
             self._unload(dataset.record.uid.__eq__)
 
     def _workers_changed(self) -> None:
@@ -302,7 +302,7 @@ class State:
         if job.clients:
             job.answer_waiting()
         else:
-            self.witness.job_ended(job, lost=client.absent_until is not None)
+            self.observer.job_ended(job, lost=client.absent_until is not None)
             del self.jobs[job.name or job.uid]
             if undelivered := job.close():
                 _log.warning("Job %r ended with up to %d rows handed back and undelivered", job.name, undelivered)

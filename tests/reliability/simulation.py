@@ -25,7 +25,7 @@ from dataset_core.order.cutting import Cost
 from dataset_core.order.outline import Outline, Share
 from dataset_core.order.stream import Stream
 from dataset_core.protos import service_pb2 as pb
-from dispatcher.scheduling.stragglers import MOST_RERUNS
+from dispatcher.scheduling.tasks import MOST_TRIES
 from dispatcher.state.machine import State
 from tests.reliability import model
 
@@ -371,7 +371,7 @@ class World:
             consumer.leaving = True
         elif kind == "stall" and self.mode == "shared":  # until the others have finished
             consumer.stalled = True
-        elif kind == "hang" and worker.tasks and self.hangs < MOST_RERUNS:
+        elif kind == "hang" and worker.tasks and self.hangs + 1 < MOST_TRIES:
             self.hangs += 1
             worker.hung.add(rng.choice(list(worker.tasks)))
         elif kind == "spoil" and self.spoils and worker is not self.workers[0] and self.workers[0].id:

@@ -38,7 +38,7 @@ def test_webdataset_refusals(content, message, tmp_path, small_chunks):
 
 
 def test_arrow_files_are_unified_and_counted(tmp_path, service, monkeypatch):
-    monkeypatch.setattr("dataset_core.sources.arrow_ipc.SPLIT_BYTES", 500)
+    monkeypatch.setattr("dataset_core.sources.streams.RANGE_BYTES", 500)
     words = pa.array(["a", "b"] * 15).dictionary_encode()
     write(tmp_path / "1.arrow", arrow(pa.table({"id": pa.array(range(30), pa.int32()), "w": words})))
     write(tmp_path / "2.arrow", arrow(pa.table({"w": words, "id": range(30, 60)}), pa.ipc.new_file))

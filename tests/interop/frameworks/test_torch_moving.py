@@ -54,17 +54,17 @@ class Event:
 
 @pytest.fixture
 def cuda(monkeypatch):
-    cuda, allocate = Cuda(), moving.Link.allocate
+    cuda, allocate = Cuda(), moving.DevicePath.allocate
 
-    def counted(link, size):
+    def counted(path, size):
         cuda.called().allocations += 1
-        return allocate(link, size)
+        return allocate(path, size)
 
     def record_stream(tensor, stream):
         cuda.called().recorded.add((tensor.untyped_storage().data_ptr(), stream))
 
-    monkeypatch.setattr("dataset_client.torch.dataset.link_to", lambda *_: moving.CudaLink(torch.device("cpu")))
-    monkeypatch.setattr(moving.Link, "allocate", counted)
+    monkeypatch.setattr("dataset_client.torch.dataset.path_to", lambda *_: moving.CudaPath(torch.device("cpu")))
+    monkeypatch.setattr(moving.DevicePath, "allocate", counted)
     monkeypatch.setattr(torch.cuda, "Stream", lambda device: Stream(cuda))
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: cuda.called().current)

@@ -5,7 +5,7 @@ from dispatcher.scheduling.cluster import Worker
 from dispatcher.state.jobs import Job
 
 
-class Witness:
+class Observer:
     """Each is called before the state forgets the subject. This one does nothing."""
 
     def worker_left(self, worker: Worker, why: str) -> None:
