@@ -86,21 +86,24 @@ class Executor:
                 with self._inputs.of(task, job.local, job.access) as fetch:
                     files.write(computed := computer.compute(block, fetch, math.inf if block.outcome else task.seconds))
             began = time.perf_counter()
-            computed.outcome.bytes = self._write(computed.batch) if len(computed.batch) else 0
+            is_top = block.id.node in computer.stream.top_nodes
+            computed.outcome.bytes = self._write(computed.batch, aligned=is_top) if len(computed.batch) else 0
             return pb.Report(outcome=computed.outcome, seconds=[*computed.seconds, time.perf_counter() - began])
         except DataServiceError as error:
             return pb.Report(failure=to_failure(error))
         except Exception:
             return pb.Report(failure=to_failure(DataServiceError(f"the pipeline failed:\n{traceback.format_exc()}")))
 
-    def _write(self, batch: pa.RecordBatch) -> int:
+    def _write(self, batch: pa.RecordBatch, *, aligned: bool = False) -> int:
+        """The store aligns a block's end, and a trainer that is lent one wants its largest buffer `aligned`."""
+
         def write(sink: pa.NativeFile) -> None:
             with pa.ipc.new_stream(sink, batch.schema, options=pa.ipc.IpcWriteOptions(allow_64bit=True)) as writer:
                 writer.write_batch(batch)
 
         write(measure := pa.MockOutputStream())
         size: int = measure.size()
-        if size >= limits.LENT_BYTES:  # the store aligns a block's end, and a trainer wants its largest buffer aligned
+        if aligned and size >= limits.LENT_BYTES:
             write(pa.PythonFile(lengths := _Lengths(), "w"))
             size += (sum(lengths[: lengths.index(max(lengths))]) + STREAM_END_BYTES - size) % 64
         write(pa.FixedSizeBufferWriter(pa.py_buffer(self._reserve(size))))

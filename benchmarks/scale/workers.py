@@ -49,7 +49,7 @@ class Work:
             rows, last = len(spans.rows_of(block)), block.part + 1 == spans.parts[block.split]
             outcome, share = pb.Outcome(rows=rows, last=last, bytes=rows * images.ENCODED_BYTES), READ_SHARE
         seconds = rows * share * self._seconds * random.uniform(0.75, 1.25)
-        return pb.Report(ticket=assignment.ticket, outcome=outcome, seconds=[seconds])
+        return pb.Report(ticket=assignment.ticket, outcome=outcome, seconds=[0.0, seconds])
 
 
 @dataclass

@@ -39,7 +39,7 @@ class DevicePath:
     def send(self, buffer: torch.Tensor, spans: Sequence[slice]) -> list[torch.Tensor]:
         return [buffer[span] if self._device is None else buffer[span].to(self._device) for span in spans]
 
-    def hand_over(self) -> None:
+    def hand_over(self, sent: Sequence[torch.Tensor]) -> None:
         """Makes what was sent last safe to use on the current stream."""
 
 
@@ -50,7 +50,7 @@ class CudaPath(DevicePath):
         super().__init__(device, device.index)
         self._side = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._free: deque[torch.Tensor] = deque()
-        self._last: tuple[torch.Tensor, torch.cuda.Event, list[torch.Tensor]] | None = None
+        self._last: tuple[torch.Tensor, torch.cuda.Event] | None = None
         self._user: torch.cuda.Stream | None = None
 
     def spare(self) -> torch.Tensor | None:
@@ -66,13 +66,12 @@ class CudaPath(DevicePath):
         self._last = self._user = None
         with torch.cuda.stream(self._side):
             sent = [buffer[span].to(self._device, non_blocking=True) for span in spans]
-        self._last = (buffer, self._side.record_event(), sent)
+        self._last = (buffer, self._side.record_event())
         return sent
 
-    def hand_over(self) -> None:
+    def hand_over(self, sent: Sequence[torch.Tensor]) -> None:
         if self._last and (stream := torch.cuda.current_stream(self._device)) != self._user:
-            _, arrived, sent = self._last
-            stream.wait_event(arrived)
+            stream.wait_event(self._last[1])
             for tensor in sent:  # or its memory could take the next copy while this stream still reads it
                 tensor.record_stream(stream)
             self._user = stream
@@ -131,9 +130,9 @@ def mover(path: DevicePath) -> Callable[[Sequence[HostBatch]], Iterator[HostBatc
     def deliver(batches: Sequence[HostBatch], packing: Packing, buffer: torch.Tensor | None) -> Iterator[HostBatch]:
         if buffer is None or len(buffer) < packing.size:
             packing.fill(buffer := path.allocate(packing.size))
-        tensors = packing.cut(path.send(buffer, list(packing.spans.values())))
+        tensors = packing.cut(sent := path.send(buffer, list(packing.spans.values())))
         for batch in batches:
-            path.hand_over()
+            path.hand_over(sent)
             yield with_tensors(batch, lambda _: next(tensors))
 
     return stage

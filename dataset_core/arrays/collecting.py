@@ -33,9 +33,10 @@ class RowError(SchemaError):
 
 
 class Collector:
-    def __init__(self, given: Container[int] = ()) -> None:
+    def __init__(self, given: Container[int] = (), as_row: Function = lambda row: row) -> None:
+        """`as_row` makes a row of what is not a dict."""
         self.columns: dict[str, list[Any]] = {}
-        self._given, self._last = given, list[Any]()
+        self._given, self._as_row, self._last = given, as_row, list[Any]()
         self._extend: Callable[[Iterable[Any], Function | None], None] | None = None
 
     def __len__(self) -> int:
@@ -45,10 +46,10 @@ class Collector:
         """Adds the rows, or what the function makes of each."""
         if self._extend is None:
             for row in itertools.islice(rows := iter(rows), 1):
-                first = _checked({}, row if function is None else function(row))
+                first = _checked({}, self._as_row, row if function is None else function(row))
                 self.columns = {name: [] for name in first}
                 *_, self._last = lists = self.columns.values()
-                check = functools.partial(_checked, self.columns)
+                check = functools.partial(_checked, self.columns, self._as_row)
                 self._extend = _loop(len(first))(*first, *lists, self._given, check)
                 self.extend([first])
             if self._extend is None:
@@ -66,8 +67,8 @@ class Collector:
             self.columns, self._extend = {}, None
 
 
-def _checked(columns: Mapping[str, Any], row: Any) -> dict[str, Any]:
-    if not isinstance(row, Mapping):
+def _checked(columns: Mapping[str, Any], as_row: Function, row: Any) -> dict[str, Any]:
+    if not isinstance(row := as_row(row), Mapping):
         raise RowError(f"a row must be a dict from column name to value, got {type(row).__name__}")
     if columns and set(row) != columns.keys():
         raise RowError(f"every row must have the same keys, got {list(columns)} and {list(row)}") from None

@@ -204,6 +204,7 @@ class Computer:
         # The rows of a source with random access are read slice by slice, as their size is not known.
         whole = self._take(node, inputs, 0, block.input_rows) if below.has_blocks or below.sizes.sequential else None
         made, stop = _Output(chain.stages, node.row_bytes), 0
+        deadline = (time.perf_counter() if below.has_only_blocks else began) + run.most_seconds
         even = all(pa.types.is_primitive(fixed_shape(kind)[1]) for kind in self._schemas[node.number][0].types)
         while stop < block.input_rows and run.stop is None:
             rows = made.next_slice(stop) if chain.stages or (whole is None and not even) else block.input_rows
@@ -215,7 +216,7 @@ class Computer:
                 run.failure, run.stop = from_failure(block.cut_short), stop - 1
             passage = chain.run(batch, run, seeds, self._schemas[node.number][1:], start, node.sizes.call_rows)
             made.add(passage, run, last=stop == block.input_rows)
-            if seconds < math.inf and (made.rows > made.most_rows or time.perf_counter() - began > run.most_seconds):
+            if seconds < math.inf and (made.rows > made.most_rows or time.perf_counter() > deadline):
                 break
         done = block.input_rows if run.failure else stop if run.stop is None else run.stop
         outcome = self._outcome(node, run, sources := np.concatenate(made.origins), done)

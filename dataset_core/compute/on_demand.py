@@ -80,7 +80,7 @@ class OnDemand:
             block.outcome, block.batch, error = made.outcome, picks.copy(made.batch), made.error
             if block.input_rows:
                 block.input_rows = made.outcome.input_rows
-                self._costs[block.id.node].add(block.input_rows, made.outcome, sum(made.seconds))
+                self._costs[block.id.node].add(self._stream.outline.nodes[block.id.node], made.outcome, made.seconds)
         except DataServiceError as raised:
             block.outcome, error = pb.Outcome(failure=to_failure(raised)), raised
         if error:

@@ -131,6 +131,8 @@ def _of_scan(node: Node, spans: Spans, info: pb.ScanInfo, source: SourceSizes, w
     whole = largest <= (2 * rows if info.single_reader else 4 * handy)
     whole &= not node.shuffled or round(window / largest) >= places / 2
     block_rows = largest if info.counted and rows <= largest and whole else _power_of_two(rows)
+    if info.single_reader and whole and len(spans.spans) >= PLACES:  # enough shards to fill many cores
+        block_rows = max(block_rows, _power_of_two(largest))
     block_bytes = 2 * block_rows * source.row_bytes / source.scale
     if not (info.counted or info.single_reader or node.shuffled):
         block_rows *= 2  # text costs more in messages, and in batches that span two blocks, than it gains from a cache

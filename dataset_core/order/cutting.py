@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -38,9 +38,11 @@ class Cost:
         """Until it is measured, it is taken to be slow. A block that is too small costs less than one too large."""
         return cls(max(sample.row_seconds, BLOCK_SECONDS / 4096), sample.row_bytes)
 
-    def add(self, input_rows: int, outcome: pb.Outcome, seconds: float) -> None:
-        weight = 0.5 if self.measured else 1.0
-        self.seconds += weight * (seconds / input_rows - self.seconds)
+    def add(self, node: Node, outcome: pb.Outcome, seconds: Sequence[float]) -> None:
+        """Gathering stored rows is left out. Much of its time goes by the pieces, and a smaller block has as many."""
+        input_rows, weight = outcome.input_rows, 0.5 if self.measured else 1.0
+        spent = sum(seconds[1:] if node.op == "level" and node.inputs[0].has_only_blocks else seconds)
+        self.seconds += weight * (spent / input_rows - self.seconds)
         self.rows += weight * (outcome.rows / input_rows - self.rows)
         self.bytes, self.measured = max(outcome.bytes / input_rows, self.bytes * (1 - weight)), True
 

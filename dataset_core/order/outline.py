@@ -172,6 +172,11 @@ class Node:
     def has_blocks(self) -> bool:
         return self.stored if self.op in ("scan", "level", "passes") else any(n.has_blocks for n in self.inputs)
 
+    @functools.cached_property
+    def has_only_blocks(self) -> bool:
+        """Whether the level above it reads no source itself."""
+        return self.stored if self.op in ("scan", "level", "passes") else all(n.has_only_blocks for n in self.inputs)
+
     @property
     def stride(self) -> float:
         """How many rows of the blocks beneath it are passed for each of its own."""

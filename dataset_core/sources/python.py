@@ -147,7 +147,7 @@ class GeneratorSource(Source):
         may_draw = may_draw or (self.shards is not None and survey(self.shards[split.locator])[1])
         with contextlib.closing(self._items(split.locator)) as items:
             for size in itertools.cycle(sizes):
-                rows = Collector()
+                rows = Collector(as_row=functools.partial(_as_row, columns=None))
                 try:
                     self._draw(items, split, range(start, start + size, GROUP_ROWS), rows, owned, may_draw)
                 except Exception as cause:
@@ -166,12 +166,12 @@ class GeneratorSource(Source):
     def _draw(
         self, items: Iterator[Any], split: Split, groups: range, rows: Collector, owned: Owned, seeded: bool
     ) -> None:
-        columns = self.columns
+        named = None if self.columns is None else functools.partial(as_row, columns=self.columns)
         with borrowed_globals(owned) as reseed:
             for start in groups:
                 if seeded:
                     reseed(derive("generator", split.locator, start))
-                rows.extend(itertools.islice(items, GROUP_ROWS), lambda item: _as_row(item, columns))
+                rows.extend(itertools.islice(items, GROUP_ROWS), named)
                 if len(rows) < start + GROUP_ROWS - groups.start:
                     break
 

@@ -150,11 +150,12 @@ class DecodeImage(Decode):
         rows = zip(*(_images_in(batch[name], name) for name in names), strict=True)
         kept, count, flips = np.zeros(len(batch), bool), 0, (self.flip & (draws[:, 0] < 0.5)).tolist()
         ways = [(self.mode, self.interpolation), *[("P", "nearest")] * len(self.masks)]
+        rooms = [output.reshape(*output.shape[:3], -1) if size else [None] * len(batch) for output in outputs]
         for row, (images, frame, flip) in enumerate(zip(rows, self.framing.boxes(draws), flips, strict=True)):
             frame = _alike(frame) if self.masks else frame
             try:
-                for name, image, way, output in zip(names, images, ways, outputs, strict=True):
-                    pixels = run.tool.decode(image(), *way, frame, flip, np.atleast_3d(output[count]) if size else None)
+                for name, image, way, output, room in zip(names, images, ways, outputs, rooms, strict=True):
+                    pixels = run.tool.decode(image(), *way, frame, flip, room[count])
                     if not size:
                         output[count] = pixels[..., 0] if name in self.masks else pixels
             except Exception as cause:

@@ -286,7 +286,7 @@ class Ledger:
                 estimate = self.stream.spans(entry.node).spans[entry.id.split].rows
                 self.costs[entry.id.node].add_split(estimate, outcome.first_row + outcome.rows)
         if outcome.input_rows and not outcome.HasField("failure"):
-            self.costs[entry.id.node].add(outcome.input_rows, outcome, sum(report.seconds))
+            self.costs[entry.id.node].add(entry.node, outcome, report.seconds)
         for stage, seconds in zip(entry.node.labels, report.seconds, strict=False):
             totals.stage_seconds[stage] += seconds
         work = totals.work[entry.id.node]

@@ -136,7 +136,8 @@ class Levels:
     def _block_rows(self, node: Node) -> int:
         """Fewer where the stream is so short that executors would stand idle, or the stores are small."""
         stream, cost = self._stream, self._ledger.costs[node.number]
-        most = stream.estimate(node.inputs[0]) / self._breadth if node.stages else math.inf
+        executors = self._breadth / self._ledger.timing.ahead
+        most = stream.estimate(node.inputs[0]) / (OVERRUN * executors) if node.stages else math.inf
         most = min(most, self._room / 2 / max(1.0, cost.bytes))
         return cost.block_rows(stream, node, most, self._ledger.block_seconds, self._room / self._breadth)
 

@@ -14,6 +14,7 @@ from dataset_core.compute.parts import OpenReaders, PartReader
 from dataset_core.compute.runner import Runner
 from dataset_core.order.cutting import Cost
 from dataset_core.order.outline import Outline, Share
+from dataset_core.protos import service_pb2 as pb
 from tests.contract import check_contract
 from tests.reliability.model import UncountedNumbers
 from tests.support import ids, plain, write_ids
@@ -228,3 +229,11 @@ def test_epochs_that_are_broken_off_leave_no_pile_of_open_readers():
         opened.append(readers.take((0, 0, lap, split), 0, 1000) or Reader())
         readers.keep((0, 0, lap, split), opened[-1])
     assert [reader.closed for reader in opened] == [True] * 90 + [False] * 10
+
+
+def test_a_slow_gather_does_not_shrink_the_blocks_above_it(tmp_path):
+    stored = outline_of(dc.read_parquet(write_ids(tmp_path, [1000] * 4)).shuffle().map(lambda row: row)).root
+    read = outline_of(dc.range(4000).map(lambda row: row)).root
+    for node, seconds in (stored, 0.001), (read, 0.101):
+        (cost := Cost(1, 8)).add(node, pb.Outcome(input_rows=1000, rows=1000, bytes=8000), [100, 0.75, 0.25])
+        assert cost.seconds == pytest.approx(seconds)

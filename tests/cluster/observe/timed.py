@@ -117,4 +117,6 @@ class Timed:
         trainer, upper = self.trainers[assignment.dataset_uid], assignment.block.input_rows
         rows = upper or len(trainer.spans.rows_of(BlockId.from_key(assignment.block.key)))
         outcome = pb.Outcome(rows=rows, input_rows=upper, bytes=8 * rows)
-        return pb.Report(ticket=assignment.ticket, outcome=outcome, seconds=[rows * trainer.costs[bool(upper)]])
+        return pb.Report(
+            ticket=assignment.ticket, outcome=outcome, seconds=[*[0.0] * bool(upper), rows * trainer.costs[bool(upper)]]
+        )
