@@ -18,11 +18,11 @@ import pyarrow.parquet as pq
 import dataset_client as dc
 from benchmarks.harness import inputs
 from benchmarks.harness.functions import featurize
-from benchmarks.harness.measure import touch_pages
 from benchmarks.harness.pieces import list_pieces, share_of
 from benchmarks.harness.rates import on_every_core, steady_rate
 from benchmarks.harness.report import figure, table
 from benchmarks.harness.workloads import CORES, DEFAULT_CACHE, DENSE_COLUMNS, ID_COLUMNS, WORKLOADS, Batch, input_folder
+from benchmarks.sweep.trial import consume
 
 BATCH = WORKLOADS["clicks"].batch_size
 
@@ -49,11 +49,6 @@ class Layout(NamedTuple):
             pq.write_table(rows, folder / f"{number:02}.parquet", row_group_size=self.group_rows)
 
 
-def _rows(batch: Batch) -> int:
-    touch_pages(batch)
-    return len(batch["label"])
-
-
 def _bare(core: int, cache: Path, seconds: float) -> float:
     blocks: Iterator[Batch] = share_of("clicks", list_pieces("clicks", cache), core, CORES, whole=True)
     return steady_rate((len(block["label"]) for block in blocks), seconds)
@@ -61,7 +56,7 @@ def _bare(core: int, cache: Path, seconds: float) -> float:
 
 def _served(pipeline: dc.Pipeline, seconds: float) -> float:
     with dc.distribute(pipeline.repeat().batch(BATCH)) as dataset:
-        return steady_rate(map(_rows, dataset), seconds)
+        return steady_rate(map(consume, dataset), seconds)
 
 
 def main() -> None:

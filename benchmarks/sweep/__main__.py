@@ -81,7 +81,7 @@ def main() -> None:
     known = [*CASES, "scale"]
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"or a pattern; default: all of {', '.join(known)}")
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=list(PEERS), help="default: all")
-    parser.add_argument("--seconds", type=float, default=1.2, help="of each timing, after a third as long to warm up")
+    parser.add_argument("--seconds", type=float, default=3, help="of each timing, after a third as long to warm up")
     parser.add_argument("--cache", type=Path, default=DEFAULT_CACHE, help="for about 5 GB of inputs")
     flags = parser.parse_args()
     if unknown := [pattern for pattern in flags.names if not fnmatch.filter(known, pattern)]:

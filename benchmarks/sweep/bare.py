@@ -57,7 +57,7 @@ def columns(table: pa.Table) -> Batch:
     return {name: column.to_numpy() for name, column in zip(table.column_names, table.columns, strict=True)}
 
 
-def _table(piece: RowGroup, names: Sequence[str] | None = None) -> pa.Table:
+def table_of(piece: RowGroup, names: Sequence[str] | None = None) -> pa.Table:
     with pq.ParquetFile(piece[0], metadata=_footer(piece[0])) as file:
         return file.read_row_group(piece[1], names, use_threads=False)
 
@@ -74,7 +74,7 @@ def _rows(block: Batch) -> Iterator[user.Row]:
     return (dict(zip(block, row, strict=True)) for row in zip(*(each.tolist() for each in block.values()), strict=True))
 
 
-def _collated(rows: Iterable[user.Row]) -> Iterator[Batch]:
+def collated(rows: Iterable[user.Row]) -> Iterator[Batch]:
     def column(name: str, values: list[Any]) -> np.ndarray:
         loose = name == "tokens" or isinstance(values[0], str)
         return np.fromiter(values, object, len(values)) if loose else np.array(values)
@@ -85,7 +85,7 @@ def _collated(rows: Iterable[user.Row]) -> Iterator[Batch]:
 
 
 def read(piece: RowGroup, names: Sequence[str] | None = None) -> Iterator[Batch]:
-    yield columns(_table(piece, names))
+    yield columns(table_of(piece, names))
 
 
 def shuffle(piece: RowGroup) -> Iterator[Batch]:
@@ -112,7 +112,7 @@ def held_rows(piece: tuple[Path, int]) -> Iterator[Batch]:
 
 
 def shuffle_share(piece: tuple[Path, int]) -> Iterator[Batch]:
-    block = columns(_table((piece[0], 0)))
+    block = columns(table_of((piece[0], 0)))
     yield _taken(block, _rng.permutation(np.arange(piece[1], len(block["id"]), CORES)))
 
 
@@ -136,15 +136,15 @@ _digits = functools.cache(user.Digits)
 
 
 def random_items(run: range) -> Iterator[Batch]:
-    return _collated(map(_digits().__getitem__, _rng.integers(len(_digits()), size=len(run)).tolist()))
+    return collated(map(_digits().__getitem__, _rng.integers(len(_digits()), size=len(run)).tolist()))
 
 
 def generate(run: range) -> Iterator[Batch]:
-    return _collated(user.events(run.start))
+    return collated(user.events(run.start))
 
 
 def per_row(apply: Callable[..., Iterable[user.Row]], function: Callable[..., Any], piece: RowGroup) -> Iterator[Batch]:
-    return _collated(apply(function, _rows(columns(_table(piece)))))
+    return collated(apply(function, _rows(columns(table_of(piece)))))
 
 
 def flat_map(function: Callable[[user.Row], list[user.Row]], rows: Iterable[user.Row]) -> Iterator[user.Row]:
@@ -172,13 +172,13 @@ def pairs_of_row_groups(folder: Path) -> list[tuple[RowGroup, RowGroup]]:
 
 
 def mix(pair: tuple[RowGroup, RowGroup]) -> Iterator[Batch]:
-    first, second = (columns(_table(piece)) for piece in pair)
+    first, second = (columns(table_of(piece)) for piece in pair)
     yield {name: np.column_stack([first[name], second[name]]).reshape(-1) for name in first}
 
 
-def _tokens(piece: RowGroup) -> tuple[np.ndarray, np.ndarray]:
+def tokens_of(piece: RowGroup) -> tuple[np.ndarray, np.ndarray]:
     """All the tokens end to end, and each document's length."""
-    lists = _table(piece)["tokens"].combine_chunks()
+    lists = table_of(piece)["tokens"].combine_chunks()
     return lists.flatten().to_numpy(), np.diff(lists.offsets.to_numpy()).astype(np.int64)
 
 
@@ -187,13 +187,13 @@ def _counting_up(lengths: np.ndarray) -> np.ndarray:
 
 
 def join(piece: RowGroup) -> Iterator[Batch]:
-    tokens = _tokens(piece)[0]
+    tokens = tokens_of(piece)[0]
     yield {"tokens": tokens[: len(tokens) - len(tokens) % SEQUENCE_LENGTH].reshape(-1, SEQUENCE_LENGTH)}
 
 
 def best_fit(piece: RowGroup) -> Iterator[Batch]:
     """No library offers the fit itself, so that is the service's."""
-    tokens, lengths = _tokens(piece)
+    tokens, lengths = tokens_of(piece)
     starts, sizes, rows = packing.best_fit(lengths, SEQUENCE_LENGTH)
     filled = np.arange(SEQUENCE_LENGTH) < np.bincount(rows, sizes)[:, np.newaxis]
     positions = _counting_up(sizes)
@@ -205,7 +205,7 @@ def best_fit(piece: RowGroup) -> Iterator[Batch]:
 
 
 def bucket(piece: RowGroup) -> Iterator[Batch]:
-    tokens, lengths = _tokens(piece)
+    tokens, lengths = tokens_of(piece)
     buckets = np.searchsorted(BUCKETS, lengths)
     for number, width in enumerate(BUCKETS):
         own = buckets == number

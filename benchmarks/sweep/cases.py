@@ -8,7 +8,7 @@ from typing import Any
 
 import dataset_client as dc
 from benchmarks.formats import bare as formats_bare
-from benchmarks.sweep import bare
+from benchmarks.sweep import bare, bare_verbs
 from benchmarks.sweep import functions as user
 from benchmarks.sweep.trial import Job, Trial
 
@@ -29,6 +29,8 @@ class Case:
 
     def served(self, folder: Path) -> dc.Pipeline:
         rows = self.pipeline(folder)
+        if rows.plan.batching:
+            return rows
         # Nothing but `batch` may follow `bucket_by_length`, so such a pipeline has its `repeat` already.
         return (rows if self.epochs or rows._endless else rows.repeat()).batch(self.batch_size)
 
@@ -52,6 +54,11 @@ def _split(key: str) -> Callable[[Path], dc.Pipeline]:
 def _halves(folder: Path) -> list[dc.Pipeline]:
     paths = sorted(folder.iterdir())
     return [dc.read_parquet(paths[::2]), dc.read_parquet(paths[1::2])]
+
+
+def _zipped(folder: Path) -> dc.Pipeline:
+    first, second = _halves(folder)
+    return dc.zip(first.select("id", "x0"), second.select("label", "x1"))
 
 
 def _tables(what: str, source: str, read: Callable[[Path], dc.Pipeline], read_table: Callable[[Path], Any]) -> Case:
@@ -101,6 +108,17 @@ CASES = {
     "tar": Case("30 KB and a label", "tar", 256, dc.read_webdataset, formats_bare.tar, bare.files),
     "folder": Case("files of 30 KB", "folder", 256, dc.read_files, formats_bare.folder, bare.files),
     "npy": Case("784 floats", "npy", 256, dc.read_numpy, formats_bare.npy, bare.files),
+    "json-array": Case(
+        "1 KB each, indented", "json-arrays", 256, dc.read_json, bare_verbs.json_array, bare.files
+    ),
+    "read_tokens": Case(
+        "512 tokens, shuffled",
+        "token-files",
+        256,
+        lambda at: dc.read_tokens(at, bare.SEQUENCE_LENGTH).shuffle(),
+        bare_verbs.sequences,
+        bare.files,
+    ),
     "tfrecord": replace(
         _EXAMPLES, what="records, not parsed", pipeline=functools.partial(dc.read_tfrecord, raw=True), tf_data="records"
     ),
@@ -151,6 +169,39 @@ CASES = {
         one_shape=False,
     ),
     "decode_image": Case("PNG files of 32 by 32", "thumbnails", 100, _then("decode_image", size=32), bare.decode),
+    "decode_audio": Case(
+        "WAV files of 1 s", "sounds", 32, _then("decode_audio", sample_rate=16_000), bare_verbs.decode_audio
+    ),
+    "fill_null": Case("a tenth of 10 columns", "holes", 4096, _then("fill_null", 0), bare_verbs.fill_null),
+    "with_origin": Case("10 columns", "table", 4096, _then("with_origin"), bare_verbs.with_origin),
+    "batch-map": Case(
+        "mixup of each batch",
+        "table",
+        bare_verbs.BATCH,
+        lambda at: dc.read_parquet(at).repeat().batch(bare_verbs.BATCH).map(user.mixup),
+        bare_verbs.mixup,
+    ),
+    "padded_batch": Case(
+        "lists of 1 to 512 tokens",
+        "ragged",
+        bare_verbs.BATCH,
+        lambda at: dc.read_parquet(at).repeat().padded_batch(bare_verbs.BATCH),
+        bare_verbs.padded,
+        one_shape=False,
+    ),
+    "window": Case("16 rows of 10 columns", "table", 1024, _then("window", bare_verbs.WINDOW), bare_verbs.windows),
+    "enumerate": Case("10 columns", "table", 4096, _then("enumerate"), bare_verbs.numbered),
+    "shard": Case("a quarter of 10 columns", "table", 4096, _then("shard", bare_verbs.SHARDS, 0), bare_verbs.shard),
+    "zip": Case(
+        "two sources of 2 columns", "table", 4096, _zipped, bare_verbs.zipped, bare.pairs_of_row_groups
+    ),
+    "cache": Case(
+        "after tanh of 8 floats",
+        "table",
+        4096,
+        lambda at: dc.read_parquet(at).map_batches(user.features).cache(),
+        bare_verbs.cached,
+    ),
     **{
         f"{protocol}-{name}": replace(case, protocol=protocol)
         for name, case in (("small", _SMALL), ("ragged", _RAGGED))

@@ -1,6 +1,8 @@
 """Seeded inputs for `benchmarks.sweep`, made once and kept in the cache."""
 
 import functools
+import io
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -31,6 +33,33 @@ def _parquet(make: Callable[[np.random.Generator], pa.Table], files: int, group_
 def _table(rows: int, rng: np.random.Generator) -> pa.Table:
     columns = {"id": np.arange(rows), "label": rng.integers(0, 10, rows)}
     return pa.table(columns | {f"x{i}": rng.normal(size=rows).astype(np.float32) for i in range(8)})
+
+
+def _holes(rng: np.random.Generator) -> pa.Table:
+    table = _table(400_000, rng)
+    holed = (pa.array(column.to_numpy(), mask=rng.random(len(table)) < 0.1) for column in table.columns)
+    return pa.table(list(holed), names=table.column_names)
+
+
+def _sounds(rng: np.random.Generator) -> pa.Table:
+    import soundfile  # only one case needs the `audio` extra
+
+    def clip(samples: np.ndarray) -> bytes:
+        soundfile.write(file := io.BytesIO(), samples, 16_000, "PCM_16", format="WAV")
+        return file.getvalue()
+
+    return pa.table({"audio": list(map(clip, rng.normal(0, 0.1, (1024, 16_000))))})
+
+
+def _json_arrays(folder: Path) -> None:
+    rows = [{"id": number, "text": text} for number, text in enumerate(formats_data.documents()[:10_000])]
+    (first := folder / "first.json").write_text(json.dumps(rows, indent=2))
+    linked(first, folder, 15)
+
+
+def _token_files(folder: Path) -> None:
+    np.random.default_rng(0).integers(0, 50_000, 1 << 24, np.uint16).tofile(first := folder / "first.bin")
+    linked(first, folder, 15)
 
 
 def _narrow(rng: np.random.Generator) -> pa.Table:
@@ -81,10 +110,14 @@ _PARQUET: dict[str, tuple[Callable[[np.random.Generator], pa.Table], int, int | 
     "ragged": (_ragged, 20, 20_000),
     "texts": (_texts, 40, 10_000),
     "thumbnails": (_thumbnails, 25, 100),
+    "holes": (_holes, 12, 50_000),
+    "sounds": (_sounds, 16, 256),
 }
 _MAKERS: dict[str, Callable[[Path], object]] = {
     **{name: functools.partial(_parquet, *layout) for name, layout in _PARQUET.items()},
     "volumes": _volumes,
+    "json-arrays": _json_arrays,
+    "token-files": _token_files,
     "nothing": lambda folder: None,
 }
 

@@ -37,6 +37,11 @@ def features(block: Batch) -> Batch:
     return {"x": np.tanh(np.stack([block[f"x{i}"] for i in range(8)], axis=1)), "label": block["label"]}
 
 
+def mixup(batch: Batch) -> Batch:
+    x = features(batch)["x"]
+    return {"x": 0.8 * x + 0.2 * x[::-1], "label": batch["label"]}
+
+
 @functools.cache
 def arrays() -> Batch:
     """A dataset that a user holds in memory."""

@@ -69,7 +69,7 @@ def form_of(batch: dict[str, Any]) -> dict[str, str]:
     return {name: f"{each.dtype.kind}{each.ndim}" for name, each in _as_arrays(batch).items() if name != "_valid"}
 
 
-def _consume(batch: Batch) -> int:
+def consume(batch: Batch) -> int:
     touch_pages(batch)
     return rows_in(batch)
 
@@ -79,4 +79,4 @@ def train(batches: Iterator[dict[str, Any]], seconds: float) -> Timing:
     first = next(batches)
     form, plain = form_of(first), all(isinstance(each, np.ndarray) for each in first.values())
     del first  # It may pin a buffer that the contender would otherwise reuse.
-    return Timing(steady_rate(map(_consume, batches if plain else map(_as_arrays, batches)), seconds), form)
+    return Timing(steady_rate(map(consume, batches if plain else map(_as_arrays, batches)), seconds), form)
