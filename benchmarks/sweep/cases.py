@@ -108,9 +108,7 @@ CASES = {
     "tar": Case("30 KB and a label", "tar", 256, dc.read_webdataset, formats_bare.tar, bare.files),
     "folder": Case("files of 30 KB", "folder", 256, dc.read_files, formats_bare.folder, bare.files),
     "npy": Case("784 floats", "npy", 256, dc.read_numpy, formats_bare.npy, bare.files),
-    "json-array": Case(
-        "1 KB each, indented", "json-arrays", 256, dc.read_json, bare_verbs.json_array, bare.files
-    ),
+    "json-array": Case("1 KB each, indented", "json-arrays", 256, dc.read_json, bare_verbs.json_array, bare.files),
     "read_tokens": Case(
         "512 tokens, shuffled",
         "token-files",
@@ -192,9 +190,7 @@ CASES = {
     "window": Case("16 rows of 10 columns", "table", 1024, _then("window", bare_verbs.WINDOW), bare_verbs.windows),
     "enumerate": Case("10 columns", "table", 4096, _then("enumerate"), bare_verbs.numbered),
     "shard": Case("a quarter of 10 columns", "table", 4096, _then("shard", bare_verbs.SHARDS, 0), bare_verbs.shard),
-    "zip": Case(
-        "two sources of 2 columns", "table", 4096, _zipped, bare_verbs.zipped, bare.pairs_of_row_groups
-    ),
+    "zip": Case("two sources of 2 columns", "table", 4096, _zipped, bare_verbs.zipped, bare.pairs_of_row_groups),
     "cache": Case(
         "after tanh of 8 floats",
         "table",

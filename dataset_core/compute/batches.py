@@ -50,10 +50,12 @@ def with_valid(schema: pa.Schema) -> pa.Schema:
 def finished(outline: Outline, rows: pa.RecordBatch, size: int, arrow: bool) -> Iterator[Batch]:
     """The batches in some whole steps, as their consumer is to see them."""
     flags, pads = rows[VALID], outline.batching and outline.batching.remainder == "pad"
-    counts = valid_rows(flags) if pads else flags.fill_null(False).to_numpy(zero_copy_only=False)
-    counts = counts.reshape(-1, size).sum(axis=1)
-    rows = rows.drop_columns(VALID)
-    rows = rows.append_column(VALID, flags.fill_null(False)) if pads else rows
+    counts, short = np.full(len(rows) // size, size), flags.null_count if pads else flags.true_count < len(rows)
+    if short:
+        real = valid_rows(flags) if pads else flags.fill_null(False).to_numpy(zero_copy_only=False)
+        counts = real.reshape(-1, size).sum(axis=1)
+    rows = rows.remove_column(rows.schema.get_field_index(VALID))
+    rows = rows.append_column(VALID, flags.fill_null(False) if short else flags) if pads else rows
     if arrow:
         return map(rows.slice, range(0, len(rows), size), counts.tolist())
 
@@ -61,7 +63,7 @@ def finished(outline: Outline, rows: pa.RecordBatch, size: int, arrow: bool) -> 
         if padding_of(field):
             return _split_padded(array, name, size, counts)
         if not has_padding(field):
-            return _split(to_numpy(array, name), size, counts)
+            return _split(to_numpy(array, name), size, counts if short else None)
         names = field.type.names
         return as_dicts(names, list(map(split, field.type, array.flatten(), (f"{name}.{each}" for each in names))))
 
@@ -157,7 +159,7 @@ def _split(column: Column, size: int, counts: Ints | None = None) -> Iterable[An
         return as_dicts(column, [_split(child, size, counts) for child in column.values()])
     batches: Any = column.reshape(len(column) // size, size, *column.shape[1:])
     stride = batches.strides[0]
-    if counts is not None and counts.min() < size:
+    if counts is not None:
         batches = map(operator.getitem, batches, map(slice, counts.tolist()))
     if stride >= ALIGNED_FROM_BYTES and column.dtype != object and (stride | column.ctypes.data) % 64:
         return map(aligned_copy, batches)

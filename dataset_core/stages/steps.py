@@ -1,13 +1,16 @@
 """Functions of whole batches. Their results may have any shapes, so each is stored *wrapped*, as one row."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from dataset_core.arrays.casts import CONVERSION_ERRORS, cast
 from dataset_core.arrays.libraries import as_columns
+from dataset_core.arrays.nested import list_parts, make_structs
 from dataset_core.arrays.to_arrow import OPEN, make_batch, to_arrow
 from dataset_core.arrays.to_numpy import to_numpy
 from dataset_core.arrays.types import ArraySpec, Spec, fixed_shape, spec_of
@@ -51,13 +54,24 @@ def _wrap(value: Any, name: str, declared: pa.DataType | None, planned: pa.DataT
     else:
         sizes, inner = fixed_shape(values.type)
         while values.type != inner:
-            values = values.storage if isinstance(values, pa.ExtensionArray) else values.flatten()
+            values = values.storage if isinstance(values, pa.ExtensionArray) else _items(values)
         shape += sizes
     if planned is not None and _is_array(planned):
         values = _as(values, planned.field(0).type.value_type, name, declared=False)
-    lists = pa.LargeListArray.from_arrays([0, len(values)], values), pa.array([shape], pa.list_(pa.int64()))
+    bounds, sizes_array = _extent(len(values), tuple(shape))
+    flat = pa.Array.from_buffers(pa.large_list(values.type), 1, [None, bounds], children=[values])
     # The number of axes is part of the type, for `element_spec`.
-    return pa.StructArray.from_arrays(lists, [_VALUES, f"{_SHAPE}{len(shape)}"])
+    return make_structs({_VALUES: flat, f"{_SHAPE}{len(shape)}": sizes_array}, 1)
+
+
+def _items(lists: pa.Array) -> pa.Array:
+    return lists.flatten() if lists.null_count else list_parts(lists)[1]
+
+
+@functools.lru_cache(256)
+def _extent(count: int, shape: tuple[int, ...]) -> tuple[pa.Buffer, pa.Array]:
+    """The bounds of one list of so many values, and a shape. Making them costs as much as a cheap function."""
+    return pa.py_buffer(np.array([0, count], np.int64)), pa.array([shape], pa.list_(pa.int64()))
 
 
 def _unwrap(array: pa.Array, name: str, row: int) -> Any:
@@ -117,7 +131,7 @@ class MapStep(Stage):
             result = self.stage.bind(run, run.seed, reseed)(given)
         if not (result := as_columns(result)):
             raise SchemaError("after `batch` a function must return a batch, as all consumers take every step")
-        planned = {} if run.schema is None else {field.name: field.type for field in run.schema}
+        planned = {} if run.schema is None else dict(zip(run.schema.names, run.schema.types, strict=True))
         if planned and planned.keys() != set(result.keys()):
             raise SchemaError(f"the columns are {list(result)} here, but {list(planned)} in the schema")
         columns = {}
