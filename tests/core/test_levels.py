@@ -1,6 +1,8 @@
 """What levels promise: stages mean what they say, and the order hangs on nothing that is measured."""
 
+import functools
 import itertools
+import math
 import random
 
 import numpy as np
@@ -237,3 +239,18 @@ def test_a_slow_gather_does_not_shrink_the_blocks_above_it(tmp_path):
     for node, seconds in (stored, 0.001), (read, 0.101):
         (cost := Cost(1, 8)).add(node, pb.Outcome(input_rows=1000, rows=1000, bytes=8000), [100, 0.75, 0.25])
         assert cost.seconds == pytest.approx(seconds)
+
+
+@pytest.mark.parametrize("shuffles", [1, 2])
+def test_bulky_rows_come_as_if_they_were_permuted_when_read(
+    tmp_path, service, monkeypatch, shuffles
+):
+    for file in range(6):
+        numbers = range(100 * file, 100 * file + 70 + file)
+        table = pa.table({"id": numbers, "tokens": [[number] * (100 + number % 200) for number in numbers]})
+        pq.write_table(table, tmp_path / f"{file}.parquet", row_group_size=40)
+    rows = functools.reduce(dc.Pipeline.shuffle, range(shuffles), dc.read_parquet(tmp_path).with_origin())
+    late = [row for batch in check_contract(rows.batch(50), service) for row in zip(*batch.values(), strict=True)]
+    assert all(tokens.tolist() == [n] * (100 + n % 200) and row == n % 100 for n, tokens, _, row in late)
+    monkeypatch.setattr("dataset_core.compute.blocks.BULKY_BYTES", math.inf)
+    assert [row[0] for row in late] == ids(rows.batch(50)) != sorted(ids(rows.batch(50)))

@@ -18,6 +18,7 @@ from dataset_client.control.reader import Reader, workers_after
 from dataset_client.control.reading import Reading
 from dataset_client.fetch.fetcher import rows_of
 from dataset_core.arrays import picks
+from dataset_core.compute import blocks
 from dataset_core.compute.runner import Runner
 from dataset_core.errors import ConflictError, NotFoundError, UnavailableError
 from dataset_core.order.blocks import Known
@@ -426,7 +427,8 @@ def simulate(seeds):
     for seed in seeds:
         try:
             world = World(seed)
-            with mock.patch.object(Cost, "block_rows", world.block_rows):
+            bulky = mock.patch.object(blocks, "BULKY_BYTES", seed % 2 * blocks.BULKY_BYTES)  # in turn, all rows are
+            with mock.patch.object(Cost, "block_rows", world.block_rows), bulky:
                 world.run()
         except Exception as error:
             error.add_note(f"in the schedule with seed {seed}")
