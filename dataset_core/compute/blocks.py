@@ -53,12 +53,6 @@ class Computed:
     error: DataServiceError | None  # the outcome's failure, with its cause
 
 
-@functools.lru_cache(16)
-def _marks(group_rows: int) -> NDArray[np.uint64]:
-    """What each row of a group adds to its digest."""
-    return scramble(np.arange(group_rows, dtype=np.uint64))
-
-
 class _Output:
     """What the slices of an upper block have given so far."""
 
@@ -260,9 +254,8 @@ class Computer:
         if node.keeps_count and not (run.failure or node.wrapped):
             return outcome
         groups = (run.stop or 0) // run.group_rows + 1 if run.failure else -(-input_rows // run.group_rows)
-        owners = origins // run.group_rows
-        counts = np.bincount(owners, minlength=groups)
-        sums = np.append(np.uint64(0), _marks(run.group_rows).take(origins - owners * run.group_rows).cumsum())
+        counts = np.bincount(origins // run.group_rows, minlength=groups)
+        sums = np.append(np.uint64(0), scramble((origins % run.group_rows).view(np.uint64)).cumsum())
         digests = np.diff(sums[np.append(0, counts.cumsum())])
         for group, note in run.notes.items():
             digests[group : group + 1] += np.uint64(note)
