@@ -58,8 +58,10 @@ class Membership:
         def own_part(node: Node) -> Node:
             if node.op != "scan":
                 return node
-            by_file = mode != ShardingPolicy.DATA and has_file_for_each(scans[node.count or 0], len(self._shards))
-            return replace(node, shards=self._shards, by_file=by_file)
+            info, count = scans[node.count or 0], len(self._shards)
+            by_file = mode != ShardingPolicy.DATA and has_file_for_each(info, count)
+            bundle = min(node.sizes.bundle, len(info.split_rows) // count)  # or some hosts would have none
+            return replace(node, shards=self._shards, by_file=by_file, sizes=replace(node.sizes, bundle=bundle))
 
         outline = outline.with_root(outline.root.changed(own_part)) if self._shards else outline
         return Stream(outline, scans, self.share, mode == ShardingPolicy.OFF)

@@ -33,7 +33,8 @@ def pick(arrays: Sequence[pa.Array], rows: Sequence[Rows], order: Ints | None) -
     """Those rows of each array, laid end to end and then put in `order`. None for values that Arrow takes as well."""
     kind, layouts = arrays[0].type, list[_Layout]()
     for array in arrays:
-        if (layout := _layout(array)) is None or not (layouts or is_ragged(kind) or _is_bulky(layout)):
+        layout = _layout(array) if array.type == kind else None
+        if layout is None or not (layouts or is_ragged(kind) or _is_bulky(layout)):
             return None
         layouts.append(layout)
     counts, size = list(map(len, rows)), layouts[0].item_bytes
@@ -81,9 +82,9 @@ def _is_bulky(layout: _Layout) -> bool:
 def _items(layout: _Layout, rows: Rows) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
     """The first item of each row, and the one after its last."""
     places = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
-    return (
-        (places, places + 1) if layout.bounds is None else (layout.bounds.take(places), layout.bounds[1:].take(places))
-    )
+    if layout.bounds is None:
+        return places, places + 1
+    return layout.bounds.take(places), layout.bounds[1:].take(places)
 
 
 def _copied(starts: Ints, sizes: Ints, total: int, owner: object) -> pa.Buffer:

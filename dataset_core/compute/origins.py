@@ -13,10 +13,11 @@ from dataset_core.compute.reading import reading
 from dataset_core.errors import SchemaError
 from dataset_core.plan.names import printable
 from dataset_core.plan.plan import ORIGIN_COLUMNS
-from dataset_core.sources.base import CHECKED_ROWS, Listing, Source, Split
+from dataset_core.sources.base import Listing, Source, Split
 from dataset_core.sources.files import retry_transient
 
 FIELDS = tuple(map(pa.field, ORIGIN_COLUMNS, (pa.string(), pa.int64())))
+_COUNTED_AT_ONCE = 4096
 #: Of a source with random access: its files, and the row at which each begins.
 Starts = tuple[list[str], NDArray[np.int64]]
 
@@ -76,6 +77,6 @@ class Origins:
         if (key := (split.file, split.first_byte)) not in self._counts:
             with reading(split.label, 0):
                 self._counts[key] = retry_transient(
-                    lambda: sum(map(len, self._source.read(split, self._schema, CHECKED_ROWS)))
+                    lambda: sum(map(len, self._source.read(split, self._schema, _COUNTED_AT_ONCE)))
                 )
         return self._counts[key]

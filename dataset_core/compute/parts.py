@@ -132,10 +132,8 @@ class OpenReaders:
         others = [(reader, its[2]) for reader, its in self._readers.items() if its[:2] == name[:2]]
         # Two passes may be under way at once. An earlier one was left unfinished.
         laps = [*dict.fromkeys([name[2], *(lap for _, lap in reversed(others))])][:2]
-        ages = {
-            False: itertools.count(1),
-            True: itertools.count(1),
-        }  # those that have ended take no room from the others
+        # Those that have ended take no room from the others.
+        ages = {False: itertools.count(1), True: itertools.count(1)}
         for reader, lap in reversed(others):
             if next(ages[reader.ended]) >= capacity or lap not in laps:
                 del self._readers[reader]

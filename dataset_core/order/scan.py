@@ -80,14 +80,10 @@ class BlockOrder:
         """A split that outlasts its estimate is expected to end at twice that, then four times."""
         if not self._whole_splits:
             return part + 1 == self._parts[split] or not (part + 1) % self._length
-        times, rest = divmod(
-            part + 1, math.ceil(self._parts[split] if self._counted else stretch * self._estimate(split))
-        )
+        span = self._spans[split]
+        parts = self._parts[split] if self._counted else math.ceil(stretch * span.rows / span.block_rows)
+        times, rest = divmod(part + 1, parts)
         return not rest and times & (times - 1) == 0
-
-    def _estimate(self, split: int) -> float:
-        """Its estimate, in blocks."""
-        return self._spans[split].rows / self._spans[split].block_rows
 
     def _draw(self, draw: Draw) -> tuple[list[BlockId], Draw]:
         """The next window's blocks, and what would be left if none of their splits ended."""

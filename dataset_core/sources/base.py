@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from dataset_core.sources.stores.base import File
 
 PATIENCE_ROWS = 20_000  # read before settling for few results, or for a column of nothing but None
-CHECKED_ROWS = 4096  # at a time, where a file is only read to count or check its rows
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dataset_core.errors import SourceError
-from dataset_core.sources.base import CHECKED_ROWS
 
 #: Opens a file's ParquetReader for a unit.
 Opener = Callable[[str], Any]
+
+_BATCH_ROWS = 1 << 16
 
 
 class _Needs(NamedTuple):
@@ -55,7 +56,7 @@ def check(opener: Opener, file: str, group: int, read: Sequence[int], unit: str)
 def _survey(opener: Opener, groups: Sequence[int], wanted: list[int]) -> Iterator[list[_Needs]]:
     if not wanted:
         return
-    both = (opener(unit).iter_batches(CHECKED_ROWS, list(groups), wanted, use_threads=False) for unit in ("us", "ns"))
+    both = (opener(unit).iter_batches(_BATCH_ROWS, list(groups), wanted, use_threads=False) for unit in ("us", "ns"))
     for coarse, fine in zip(*both, strict=True):
         yield [_needs(name, _values(coarse[name]), _values(fine[name])) for name in coarse.schema.names]
 

@@ -120,6 +120,12 @@ def test_each_host_reads_its_own_files(hosts, tmp_path, options):
     assert sorted(ids(a) + ids(b)) == list(range(50))
 
 
+def test_tiny_files_that_are_read_together_leave_no_host_without_any(hosts, tmp_path, monkeypatch):
+    monkeypatch.setattr("dataset_core.compute.describe.bundle_size", lambda *_: 6)
+    a, b = map(ids, list(hosts(dc.read_parquet(write_ids(tmp_path, [1] * 6)), Policy.FILE)))
+    assert (a, b) == ([0, 1, 4, 5], [2, 3])
+
+
 @pytest.mark.parametrize("mode", [Policy.DATA, Policy.FILE_OR_DATA])
 def test_each_host_reads_its_own_rows_and_resumes_in_them(hosts, tmp_path, mode):
     for source in (dc.range(30), dc.read_parquet(write_ids(tmp_path, [17, 13], 7))):

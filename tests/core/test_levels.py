@@ -242,9 +242,7 @@ def test_a_slow_gather_does_not_shrink_the_blocks_above_it(tmp_path):
 
 
 @pytest.mark.parametrize("shuffles", [1, 2])
-def test_bulky_rows_come_as_if_they_were_permuted_when_read(
-    tmp_path, service, monkeypatch, shuffles
-):
+def test_bulky_rows_come_as_if_they_were_permuted_when_read(tmp_path, service, monkeypatch, shuffles):
     for file in range(6):
         numbers = range(100 * file, 100 * file + 70 + file)
         table = pa.table({"id": numbers, "tokens": [[number] * (100 + number % 200) for number in numbers]})

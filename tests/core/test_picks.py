@@ -60,3 +60,18 @@ def test_rows_that_are_not_there_are_refused(rows):
     batch = pa.record_batch({"data": [b"x" * BULKY_BYTES] * 3})
     with pytest.raises(IndexError, match="not all among 3"):
         picks.gather([picks.Part(batch, rows)], np.arange(len(rows)))
+
+
+@pytest.mark.parametrize("values", [[b"", b"x" * 4 * BULKY_BYTES], [[], [1, 2]]])
+def test_nothing_but_empty_values(values):
+    taken = picks.take(pa.record_batch({"data": values}), np.array([0, 0]))
+    taken.validate(full=True)
+    assert taken["data"].to_pylist() == values[:1] * 2
+
+
+def test_parts_of_different_types_are_refused():
+    parts = [
+        picks.Part.whole(pa.record_batch({"a": pa.array([[1]], pa.list_(kind))})) for kind in (pa.int64(), pa.int8())
+    ]
+    with pytest.raises(pa.ArrowInvalid):
+        picks.gather(parts, np.array([1, 0]))
