@@ -13,7 +13,8 @@ from dataset_core.errors import DataServiceError, SchemaError, SourceError
 from dataset_core.limits import MIB
 from dataset_core.sources.bad_records import BadRecords
 from dataset_core.sources.base import Listing, Source, Split
-from dataset_core.sources.files import retry_transient
+from dataset_core.sources.files import is_remote
+from dataset_core.sources.retries import THREADS, each, retry_transient
 
 FEWEST_BUNDLES = 512  # two of the widest default shuffle windows, so a first batch does not wait for every file
 BUNDLE_BYTES = 2 * MIB
@@ -76,12 +77,10 @@ class _Members(Source):
         assert isinstance(split, Bundle)
         waiting: list[_Records] = []
         rows = 0
-        for number in range(len(split.members)):
-            try:
-                found = self._records(split, number, schema, batch_rows)
-            except DataServiceError:
+        for number, found in enumerate(self._each_member(split, schema, batch_rows)):
+            if isinstance(found, DataServiceError):
                 yield from self._decode(waiting, schema)
-                raise
+                raise found
             waiting += found
             rows += split.members[number].rows
             if rows >= batch_rows:
@@ -94,6 +93,21 @@ class _Members(Source):
             message = batch[0][0].as_py().decode(errors="surrogatepass")
             raise BadRecords([0], message, SchemaError if batch[1][0].as_py() else SourceError)
         return batch
+
+    def _each_member(
+        self, bundle: Bundle, schema: pa.Schema, batch_rows: int
+    ) -> Iterator[list[_Records] | DataServiceError]:
+        """Remote ones are read several at a time."""
+
+        def attempt(number: int) -> list[_Records] | DataServiceError:
+            try:
+                return self._records(bundle, number, schema, batch_rows)
+            except DataServiceError as error:
+                return error
+
+        numbers, size = range(len(bundle.members)), THREADS if is_remote(self.source) else 1
+        for first in numbers[::size]:
+            yield from each(attempt, numbers[first : first + size], local=False)
 
     def _records(self, bundle: Bundle, number: int, schema: pa.Schema, batch_rows: int) -> list[_Records]:
         member = bundle.members[number]
@@ -111,14 +125,14 @@ class _Members(Source):
         if not records:
             return
         try:
-            batch = decoded(self.source, pa.concat_batches(each.batch for each in records), *records[0][1:], schema)
+            batch = decoded(self.source, pa.concat_batches(one.batch for one in records), *records[0][1:], schema)
         except (pa.ArrowException, DataServiceError):  # their columns differ, or one is at fault and must be named
             batch = None
         if batch is not None and not surprises.has_misfits(batch):  # a surprise names its file too
             yield batch
             return
-        for each in records:
-            yield from map(_as_batch, decoded_parts(self.source, *each, schema))
+        for one in records:
+            yield from map(_as_batch, decoded_parts(self.source, *one, schema))
 
 
 def _as_batch(part: pa.RecordBatch | DataServiceError) -> pa.RecordBatch:

@@ -1,11 +1,13 @@
 """Describing a plan: its sources' splits, the schema after each stage, and the sizes that fix its order."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -29,7 +31,9 @@ from dataset_core.plan.levels import outline_of, topped
 from dataset_core.plan.plan import ORIGIN_COLUMNS, Plan
 from dataset_core.protos import service_pb2 as pb
 from dataset_core.snapshots.writer import Write
+from dataset_core.sources import retries
 from dataset_core.sources.base import Listing, Source, Split
+from dataset_core.sources.files import is_remote
 from dataset_core.stages import packing, sequences
 from dataset_core.stages.bucketing import as_steps
 from dataset_core.stages.builtin import Select, Shuffle
@@ -69,13 +73,30 @@ def common_schema(schemas: list[pa.Schema]) -> pa.Schema:
     return pa.schema([*kinds.items(), *hidden])
 
 
-def list_source(source: Source) -> Listing:
+def list_sources(sources: Sequence[Source]) -> list[Listing]:
+    return retries.each(_list_source, sources, _are_local(sources))
+
+
+def _are_local(sources: Sequence[Source]) -> bool:
+    """If not, they are asked side by side, so that a mix of many waits for the store no longer than a few."""
+    return not all(map(is_remote, sources))
+
+
+def _list_source(source: Source) -> Listing:
     try:
         return source.inspect()
     except DataServiceError:
         raise
     except Exception as error:
         raise SourceError(f"{source.name} cannot list its input: {type(error).__name__}: {error}") from error
+
+
+class _Begun(NamedTuple):
+    """A source whose first sample has been read."""
+
+    info: pb.ScanInfo
+    needed: pa.Schema
+    samples: Iterator[Sample]
 
 
 class Describer:
@@ -92,11 +113,15 @@ class Describer:
         self._pads: dict[str, float] = {}
         self._filler = filler_row(pa.schema([]), {})
         self._open = contextlib.ExitStack()
+        self._begun: dict[Node, _Begun] = {}
 
     def describe(self) -> pb.Description:
         outline = outline_of(self._plan)
         outline = outline.with_root(outline.root.changed(self._bundled))
         with self._open:
+            scans = [node for node in outline.nodes if node.op == "scan"]
+            begun = retries.each(functools.partial(self._begin, outline=outline), scans, _are_local(self._sources))
+            self._begun = dict(zip(scans, begun, strict=True))
             schema, _ = self._visit(outline.root, outline)
         if outline.root.counts == "rows":
             self._filler = filler_row(schema, self._pads)
@@ -135,7 +160,7 @@ class Describer:
     def _visit(self, node: Node, outline: Outline) -> tuple[pa.Schema, Iterator[Sample]]:
         """The schema of a node's stream, and samples of it."""
         if node.op == "scan":
-            schema, samples = self._scan(node, outline)
+            schema, samples = self._scan(node)
         elif node.op in FOLDS:
             schemas, each = zip(*(self._visit(inner, outline) for inner in node.inputs), strict=True)
             schema, size = folding.schema_of(node, schemas), sum(self.measures[n.number].row_bytes for n in node.inputs)
@@ -179,7 +204,7 @@ class Describer:
                 widest = len(outline.bucketing.lengths) - 1 if outline.bucketing else 0
                 yield as_steps(rows, np.ones(len(rows), bool), np.full(len(rows), widest), outline.bucketing), file
 
-    def _scan(self, node: Node, outline: Outline) -> tuple[pa.Schema, Iterator[Sample]]:
+    def _begin(self, node: Node, outline: Outline) -> _Begun:
         source, listing = self._sources[node.count or 0], self._listings[node.count or 0]
         files = {file: number for number, file in enumerate(dict.fromkeys(s.file for s in listing.splits if s.file))}
         sized = source.counted and all(split.size or not split.rows for split in listing.splits)
@@ -206,12 +231,16 @@ class Describer:
         first = list(itertools.islice(self._open.enter_context(contextlib.closing(samples)), 1))
         info.row_bytes = first[0][0].nbytes / len(first[0][0]) if first else 1
         check_row_size(info.row_bytes, "the first rows")
+        return _Begun(info, needed, itertools.chain(first, samples))
+
+    def _scan(self, node: Node) -> tuple[pa.Schema, Iterator[Sample]]:
+        listing, (info, needed, samples) = self._listings[node.count or 0], self._begun[node]
         self._scans.append(info)
         self._source_sizes.append(_source_sizes(info, listing, node))
         self._prepared.read.append(needed)
         found = (
             (batch if batch.schema.names == needed.names else batch.select(needed.names), file)
-            for batch, file in itertools.chain(first, samples)
+            for batch, file in samples
         )
         if not node.origin:
             return needed, found

@@ -9,7 +9,7 @@ from dataset_core.compute import released
 from dataset_core.compute.batches import finished
 from dataset_core.compute.blocks import Computer
 from dataset_core.compute.chain import Chain
-from dataset_core.compute.describe import Describer, Prepared, list_source
+from dataset_core.compute.describe import Describer, Prepared, list_sources
 from dataset_core.order.outline import Node, Outline, Share
 from dataset_core.order.stream import Stream
 from dataset_core.plan import pickles
@@ -44,7 +44,7 @@ class Runner:
 
     def describe(self, batch_rows: int = 0) -> pb.Description:
         plan, earlier = self._plan, self.earlier
-        listings = list(map(list_source, plan.sources))
+        listings = list_sources(plan.sources)
         listings = released.as_registered(listings, earlier) if earlier else listings
         describer = Describer(plan, listings, self._chain, batch_rows or (plan.batching.size if plan.batching else 1))
         description = describer.describe()

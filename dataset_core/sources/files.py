@@ -36,6 +36,7 @@ __all__ = [
     "each",
     "fingerprint",
     "inspect_each",
+    "is_remote",
     "retry_transient",
     "spread",
 ]
@@ -168,6 +169,12 @@ class FileSet:
 
     def _inspect(self, files: Sequence[File], inspect: Callable[[File], object]) -> list[object]:
         return inspect_each(files, inspect, not files or self.is_local(files[0].name))
+
+
+def is_remote(source: object) -> bool:
+    """Whether it reads files from a URL or a given filesystem, and so spends its time waiting."""
+    paths = getattr(source, "paths", None)
+    return isinstance(paths, FileSet) and (paths.filesystem is not None or "://" in paths.patterns[0])
 
 
 def lister() -> Lister:

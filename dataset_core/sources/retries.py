@@ -13,6 +13,7 @@ from dataset_core.waiting import FIRST_PAUSE_SECONDS
 T = TypeVar("T")
 Item = TypeVar("Item")
 
+THREADS = 16  # that wait for a remote store at once
 ATTEMPTS = 6  # after the first
 DEADLINE_SECONDS = 15  # from the first failure; no attempt starts later
 
@@ -76,7 +77,7 @@ def each(function: Callable[[Item], T], items: Sequence[Item], local: bool) -> l
     """Threads hide the latency of remote storage. On a local disk they only contend."""
     if local or len(items) < 2:
         return list(map(function, items))
-    with ThreadPoolExecutor(16, "dataset-service-storage") as pool:
+    with ThreadPoolExecutor(THREADS, "dataset-service-storage") as pool:
         return list(pool.map(function, items))
 
 
