@@ -71,7 +71,7 @@ class Task(abc.ABC):
 
     @property
     def work(self) -> Work:
-        return ()
+        return ("describe",)
 
     @property
     def is_quick(self) -> bool:
