@@ -26,6 +26,10 @@ def refuse_fork(pid: int) -> None:
         )
 
 
+class _Unstarted:
+    ready: tuple[Batch, ...] = ()
+
+
 class EpochIterator:
     """Its first `next` starts the epoch. Closing it, or dropping it, cancels its work on the workers.
 
@@ -34,7 +38,7 @@ class EpochIterator:
 
     def __init__(self, start: Callable[[], Prefetcher]) -> None:
         self._start: Callable[[], Prefetcher] | None = start  # also keeps the dataset open
-        self._prefetcher: Prefetcher | None = None
+        self._source: Prefetcher | _Unstarted = _Unstarted()
         self._close: Callable[[], None] | None = None
         self._error: Exception | None = None
         self._pid, self._starting = os.getpid(), threading.Lock()
@@ -43,57 +47,42 @@ class EpochIterator:
         return self
 
     def __next__(self) -> Batch:
-        source, counted = self._prefetcher if self._close else None, None
-        try:
-            source = source or self._begin()
-            with source.lock:
-                counted = 0
-                batch = next(source.batches, None)
-                if batch is None:
-                    batch = self._refill(source)
-                source.steps = counted = source.steps + 1
-                if source.witness:
-                    source.sign()
+        # Between a loop's drawing an item and a `return`, Python neither changes threads nor looks for signals.
+        for batch in self._source.ready:
             return batch
-        except BaseException as error:
-            if source and counted is not None:
-                with source.lock:
-                    source.steps -= 0 < counted == source.steps
-                    source.batches = iter(())  # `take` goes on from `steps`
-            if isinstance(error, Exception):
-                self._error = self._error or (None if isinstance(error, StopIteration) else error)
-                self.close()
+        try:
+            while True:
+                source = self._begin()
+                source.refill()
+                for batch in source.ready:
+                    return batch
+        except Exception as error:
+            self._error = self._error or (None if isinstance(error, StopIteration) else error)
+            self.close()
             raise
 
     def _begin(self) -> Prefetcher:
-        with self._starting:
-            start = self._refuse_if_over()
-            self._prefetcher = self._prefetcher or start()
-            self._close = self._close or close_with(self, self._prefetcher.close)
-            return self._prefetcher
-
-    def _refill(self, source: Prefetcher) -> Batch:
-        self._refuse_if_over()
-        source.take()
-        return next(source.batches)
-
-    def _refuse_if_over(self) -> Callable[[], Prefetcher]:
-        if (start := self._start) is None:
-            raise self._error or StopIteration
         refuse_fork(self._pid)
-        return start
+        with self._starting:
+            if (start := self._start) is None:
+                raise self._error or StopIteration
+            self._source = source = self._source if isinstance(self._source, Prefetcher) else start()
+            self._close = self._close or close_with(self, source.close)
+            return source
 
     @property
     def in_hand(self) -> int:
         """How many more batches came with the last one, and could not go to another consumer."""
-        source = self._prefetcher
-        return source.chunk.steps - source.steps if source and source.chunk and not source.reader.lease else 0
+        if not isinstance(source := self._source, Prefetcher) or source.reader.lease:
+            return 0
+        chunk, steps = source.place()
+        return chunk.steps - steps if chunk else 0
 
     def start_again(self) -> None:
         """Its next batch comes from the dataset's position, as a new iterator's would."""
         if self._close:
             self._close()
-        self._prefetcher = self._close = None
+        self._source, self._close = _Unstarted(), None
 
     def close(self) -> None:
         self._start = None

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -28,6 +29,8 @@ BUDGET_BYTES = 256 * MIB
 MOST_AHEAD = 32
 THREADS = 2
 REMOTE_THREADS = 4
+READY_BYTES = 64 * 1024  # of tiny batches, which a lock for each would slow by a third
+_NO_BATCHES: Iterator[Batch] = iter(())
 
 _log = logging.getLogger("dataset_service")
 
@@ -48,9 +51,9 @@ class _Slot:
 
 
 class Prefetcher:
-    """`chunk` and `steps` say what has been delivered: the iterator draws on `batches`, and counts each in `steps`.
+    """A batch is delivered when it is drawn from `ready`, which is a list's iterator and so needs no lock or count.
 
-    It does so under `lock`. Ctrl-C may end any of its calls, so each takes effect at once and can be repeated.
+    Ctrl-C may end any of its calls, so each takes effect at once and can be repeated.
     """
 
     def __init__(
@@ -66,18 +69,18 @@ class Prefetcher:
         self.reader, self._session, self._maker = reader, session, maker
         self._cap, self._timeout = cap, timeout
         self._fetcher = Fetcher(session, reader, routes, maker, at_once=cap and 1)
-        self.witness = Witness(routes, session.member(reader)) if reader.lease else None
-        self.chunk: Chunk | None = None
-        self.steps = 0
-        self.lock = threading.Lock()
-        self.batches: Iterator[Batch] = iter(())
+        self._witness = Witness(routes, session.member(reader)) if reader.lease else None
+        self.ready = _NO_BATCHES
+        self._hand: tuple[Chunk | None, int, Iterator[Batch]] = (None, 0, self.ready)  # its steps, up to those ready
+        self._lock = threading.Lock()
+        self._batches, self._at_once = _NO_BATCHES, 1  # the rest of the chunk, and how many are made ready together
         self._fetched: pa.RecordBatch | None = None  # the chunk's rows
         self._before: tuple[Chunk | None, int] = (None, 0)
         self._end: Chunk | None = None
         self._short = 0  # rows at the end that do not fill a step
         self.finished = False
         self.most_outstanding = 0
-        reader.place = lambda: (self.chunk, self.steps)
+        reader.place = self.place
         self._meter = Meter(reader.reading, reader.place)
         reader.stats = self._meter.read
         # Having freed one large block, glibc stops returning each index array's pages to the system.
@@ -93,8 +96,50 @@ class Prefetcher:
         self._unstarted = [self._work] * min(cap or MOST_AHEAD, REMOTE_THREADS if remote else THREADS)
         self._unstarted += [self._answer_recalls] if reader.lease else []
 
-    def take(self) -> None:
-        """Fills `batches` once it is empty. It stays so at the end."""
+    def place(self) -> tuple[Chunk | None, int]:
+        """The chunk in use, and how many of its batches have been delivered."""
+        chunk, steps, ready = self._hand
+        return chunk, steps - operator.length_hint(ready)
+
+    def refill(self) -> None:
+        """Makes batches ready, unless another thread has. Raises StopIteration at the end."""
+        with self._lock:
+            if operator.length_hint(self.ready):
+                return
+            try:
+                if not (made := self._make()):
+                    self._go_on()
+                    made = self._make()
+                chunk, steps = self.place()
+                self._hand, self.ready = (chunk, steps + len(made), ready := iter(made)), ready
+            except BaseException:
+                self._batches = _NO_BATCHES  # they are made again, from the place that it has reached
+                raise
+            if not made:
+                raise StopIteration
+            if self._closed:  # by another thread, meanwhile
+                self._put_down()
+            elif self._witness and chunk:
+                self._witness.tell(chunk.told.serial, chunk.told.row + (steps + 1) * self.reader.reading.step)
+
+    def _make(self) -> list[Batch]:
+        made: list[Batch] = []
+        try:
+            made += itertools.islice(self._batches, self._at_once)
+        except Exception:
+            if not made:
+                raise
+            self._batches = _NO_BATCHES  # the error comes again in its turn
+        return made
+
+    def _put_down(self) -> None:
+        """Frees what has not been delivered of the chunk."""
+        self.ready, self._batches, self._fetched = _NO_BATCHES, _NO_BATCHES, None
+        self._hand = (*self.place(), _NO_BATCHES)
+
+    def _go_on(self) -> None:
+        """With the rest of the chunk, or else with the next."""
+        chunk, steps = self.place()
         try:
             while self._unstarted:
                 self._threads.append(
@@ -102,10 +147,10 @@ class Prefetcher:
                 )
                 self._threads[-1].start()
                 self._unstarted.pop()
-            if self._fetched is not None and self.chunk and self.steps < self.chunk.steps:  # it was interrupted
-                self.batches = itertools.islice(self._maker.split(self._fetched), self.steps, None)
+            if self._fetched is not None and chunk and steps < chunk.steps:  # it was interrupted
+                self._batches = itertools.islice(self._maker.split(self._fetched), steps, None)
             elif not self.finished:
-                self.batches, self._fetched = iter(()), None  # frees the last chunk before the wait
+                self._put_down()  # before the wait
                 self._take()
         except Exception as error:
             self._meter.failed(error)
@@ -113,7 +158,7 @@ class Prefetcher:
 
     def _take(self) -> None:
         with self._session.lock:
-            self.reader.finished_with(self.chunk)
+            self.reader.finished_with(self.place()[0])
         while not (slot := self._peek()).error and slot.chunk and not slot.chunk.steps:
             told = slot.chunk.told
             if told.HasField("failure"):
@@ -131,20 +176,20 @@ class Prefetcher:
         chunk, batches = slot.chunk, slot.batches
         assert chunk is not None and batches is not None
         self._meter.took(chunk, slot.rows, slot.size)
-        self._before = (self.chunk, self.steps) if self.steps else self._before
-        self.chunk, self.steps, self.batches, self._fetched, slot.taken = chunk, 0, batches, slot.fetched, True
+        self._before = self._last_delivered()
+        self._at_once = 1 if self._witness else 1 + READY_BYTES * chunk.steps // max(READY_BYTES, slot.size)
+        self._hand, self._batches, self._fetched, slot.taken = (chunk, 0, _NO_BATCHES), batches, slot.fetched, True
         with self._guard:
             self._holding = chunk.steps > 1
             self._discard()
 
-    def sign(self) -> None:
-        """Leaves word of the batch that is being delivered."""
-        assert self.witness and self.chunk
-        self.witness.tell(self.chunk.told.serial, self.chunk.told.row + self.steps * self.reader.reading.step)
+    def _last_delivered(self) -> tuple[Chunk | None, int]:
+        place = self.place()
+        return place if place[1] else self._before
 
     def position(self) -> Callable[[], State | None]:
         """Gives the state after the batch that was delivered last before this call."""
-        chunk, steps = (self.chunk, self.steps) if self.steps else self._before
+        chunk, steps = self._last_delivered()
         start = self.reader.reading.start
         return lambda: chunk.state_after(steps) if chunk else start
 
@@ -162,12 +207,12 @@ class Prefetcher:
                 return
             self._closed = True
             self._slots.clear()
-            self.batches, self._fetched = iter(()), None
+            self._put_down()
             self._changed.notify_all()
         self._meter.stop()
         self._fetcher.interrupt()
-        if self.witness:
-            self.witness.close()
+        if self._witness:
+            self._witness.close()
         self._session.unfollow(self.reader)
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
@@ -179,9 +224,9 @@ class Prefetcher:
             while True:
                 with self._session.lock:
                     self._session.wait(self.reader, lambda: self.reader.recalled)
-                with self.lock, self._session.lock:
+                with self._lock, self._session.lock:
                     if self.reader.recalled and not self._closed:
-                        self.batches, self._fetched = iter(()), None
+                        self._put_down()
                         self.reader.release()
 
     def _is_spent(self, slot: _Slot) -> bool:
@@ -217,7 +262,7 @@ class Prefetcher:
                 computed = self.reader.computed
                 wait.extend()
             wait.check(self._cause())
-        if self._cap is None and self._slots and self.chunk:
+        if self._cap is None and self._slots and self.place()[0]:
             self._ahead = max(2, min(self._ahead + 1, MOST_AHEAD, BUDGET_BYTES // max(1, self._slots[0].size)))
 
     def _cause(self) -> str:
@@ -256,8 +301,8 @@ class Prefetcher:
                     slot.batches, slot.size = self._maker.split(rows), rows.get_total_buffer_size()
                     slot.fetched, slot.rows = rows, self._maker.real_rows(rows)
                     del rows
-                    if self.witness and slot.chunk.told.ranges:
-                        self.witness.find(slot.chunk.told.ranges[0].worker)
+                    if self._witness and slot.chunk.told.ranges:
+                        self._witness.find(slot.chunk.told.ranges[0].worker)
             except BaseException as error:
                 slot.error = error
             with self._guard:
