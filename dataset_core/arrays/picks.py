@@ -48,15 +48,16 @@ def group(refs: Refs) -> Picks:
         refs = refs[by_batch]
         order = np.empty_like(by_batch)
         order[by_batch] = np.arange(len(refs))
-    jumps = np.flatnonzero(refs[1:] - refs[:-1] != 1) + 1
-    borders = jumps[refs[jumps] >> ROW_BITS != refs[jumps - 1] >> ROW_BITS]
-    starts, stops = np.append(0, borders), np.append(borders, len(refs))
-    gaps = np.searchsorted(jumps, stops) - np.searchsorted(jumps, starts, side="right")
-    pieces: list[tuple[int, Rows]] = []
-    for first, start, stop, gap in zip(*(a.tolist() for a in (refs[starts], starts, stops, gaps)), strict=True):
-        batch, row = divmod(first, 1 << ROW_BITS)
-        pieces.append((batch, refs[start:stop].astype(np.int32) if gap else range(row, row + stop - start)))
+    numbers, rows = refs >> ROW_BITS, refs.astype(np.int32)
+    edges = [0, *(np.flatnonzero(numbers[1:] != numbers[:-1]) + 1).tolist(), len(refs)]
+    pieces = [(int(numbers[start]), _as_range(rows[start:stop])) for start, stop in itertools.pairwise(edges)]
     return Picks(pieces, order)
+
+
+def _as_range(rows: NDArray[np.int32]) -> Rows:
+    """If they are one."""
+    whole = range(int(rows[0]), int(rows[-1]) + 1)
+    return whole if len(whole) == len(rows) and (rows[1:] > rows[:-1]).all() else rows
 
 
 def cut(batch: pa.RecordBatch, rows: Rows) -> pa.RecordBatch:

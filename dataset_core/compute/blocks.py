@@ -254,8 +254,9 @@ class Computer:
         if node.keeps_count and not (run.failure or node.wrapped):
             return outcome
         groups = (run.stop or 0) // run.group_rows + 1 if run.failure else -(-input_rows // run.group_rows)
-        counts = np.bincount(origins // run.group_rows, minlength=groups)
-        sums = np.append(np.uint64(0), scramble((origins % run.group_rows).view(np.uint64)).cumsum())
+        owners = origins // run.group_rows  # NumPy divides several times as fast as it finds a remainder
+        counts = np.bincount(owners, minlength=groups)
+        sums = np.append(np.uint64(0), scramble((origins - owners * run.group_rows).view(np.uint64)).cumsum())
         digests = np.diff(sums[np.append(0, counts.cumsum())])
         for group, note in run.notes.items():
             digests[group : group + 1] += np.uint64(note)

@@ -43,7 +43,7 @@ class Bundle(Split):
 def bundle_size(listing: Listing, fewest: int = FEWEST_BUNDLES) -> int:
     """How many splits to read as one; 0 if it is not worth it."""
     size = min(len(listing.splits) // fewest, BUNDLE_BYTES // max(1, listing.reader_bytes))
-    return size if size > 1 else 0
+    return size if size > 1 and len(listing.splits) >= FEWEST_BUNDLES // 2 else 0  # a few cost little as they are
 
 
 def bundled(splits: Sequence[Split]) -> Split:

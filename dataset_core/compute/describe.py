@@ -143,9 +143,9 @@ class Describer:
     def _bundled(self, node: Node) -> Node:
         if node.op != "scan":
             return node
-        fewest = FEWEST_BUNDLES if node.shuffled else sizes.FEWEST_GROUPS
+        listing, fewest = self._listings[node.count or 0], FEWEST_BUNDLES if node.shuffled else sizes.PLACES
         shareable = self._sources[node.count or 0].shareable
-        return replace(node, sizes=sizes.unsettled(bundle_size(self._listings[node.count or 0], fewest) * shareable))
+        return replace(node, sizes=sizes.unsettled(bundle_size(listing, fewest) * shareable))
 
     def _measured(self, node: Node) -> Node:
         if node.op not in ("scan", "level", "passes"):
