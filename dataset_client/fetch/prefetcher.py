@@ -115,11 +115,11 @@ class Prefetcher:
             except BaseException:
                 self._batches = _NO_BATCHES  # they are made again, from the place that it has reached
                 raise
-            if not made:
+            if self.finished:
                 raise StopIteration
             if self._closed:  # by another thread, meanwhile
                 self._put_down()
-            elif self._witness and chunk:
+            elif self._witness and chunk and made:
                 self._witness.tell(chunk.told.serial, chunk.told.row + (steps + 1) * self.reader.reading.step)
 
     def _make(self) -> list[Batch]:
