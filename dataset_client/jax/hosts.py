@@ -17,8 +17,6 @@ from dataset_core import checks
 from dataset_core.errors import shortened
 from dataset_core.net.security import TLS
 
-# Keeps a payload small however long a compiler's message is.
-
 
 def runtime_address() -> str | None:
     """Returns the address that `jax.distributed` joined this process at, or None if it is on its own."""

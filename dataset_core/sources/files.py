@@ -134,7 +134,7 @@ class FileSet:
         """Any read raises if the file has changed since it was listed. On a local disk, so does this call."""
         reader = self.reader(file)
         if reader.store.local and file.size <= SMALL_FILE_BYTES:
-            reader.store.read_whole(reader.path, file, memoryview(content := bytearray(file.size)))
+            self.read_into(file, memoryview(content := bytearray(file.size)))
             return pa.BufferReader(content)
         if reader.store.local:
             reader.check()
